@@ -1,0 +1,1 @@
+"""Fused activation-plus-residual operations that are safe to run in place."""
