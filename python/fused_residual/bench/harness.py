@@ -1,0 +1,145 @@
+"""Measures one case: check each variant, measure its memory, then time them all side by side."""
+
+import contextlib
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import psutil
+import torch
+import torch._dynamo
+from tqdm import tqdm
+
+from . import BenchError, memory, timing
+from .cases import Case
+from .checking import Reference
+from .floors import floors
+from .results import CaseResult, Pass, VariantResult
+from .workload import Inputs, Workload
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    passes: int = 5
+    seconds_per_pass: float = 0.04
+    compile: bool = True
+    progress: bool = False
+
+
+def require_memory(case: Case, device: torch.device) -> None:
+    x = case.operands[0]
+    # Sources, buffers, gradients, floors and a step's own tensors; then the float64 reference at its peak.
+    tensors = 18 if x.layout == "strided" else 12
+    needed = x.elements * (tensors * x.torch_dtype.itemsize + 6 * 8)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if needed > available:
+        raise BenchError(
+            f"shape {','.join(map(str, x.shape))} in {x.dtype} needs about {needed // 2**20:,} MiB with its "
+            f"float64 reference, and {device} has {available // 2**20:,} MiB free; use a smaller batch"
+        )
+
+
+def describe(case: Case, skipped: str | None = None) -> CaseResult:
+    x = case.operands[0]
+    return CaseResult(
+        id=case.id,
+        section=case.section,
+        operation=case.operation,
+        phase=case.phase,
+        dtype=x.dtype,
+        layout=x.layout,
+        shape=list(x.shape),
+        depth=case.depth,
+        bytes_moved=case.bytes_moved,
+        threads=case.threads or torch.get_num_threads(),
+        instruction_set=torch.backends.cpu.get_cpu_capability(),
+        skipped=skipped,
+    )
+
+
+def measure(
+    case: Case, settings: Settings, on_samples: Callable[[str, list[float]], None] = lambda name, samples: None
+) -> CaseResult:
+    """`on_samples` gets each variant's name and the seconds of each call, pass by pass."""
+    result = describe(case)
+    variants = [variant for variant in case.variants if settings.compile or not variant.uses_compile]
+    with _conditions(case, settings.device):
+        inputs = Inputs(case, settings.device)
+        reference = Reference(inputs)
+        timeables: dict[str, timing.Timeable] = {}
+        for variant in tqdm(variants, f"checking {case.id}", disable=not settings.progress):
+            workload = Workload(variant, inputs)
+            result.variants.append(_examine(workload, reference))
+            if not result.variants[-1].raises:
+                timeables[variant.name] = workload
+        del reference
+        for name, floor in floors(inputs).items():
+            floor.step(floor.prepare())
+            timeables[name] = floor
+            result.variants.append(VariantResult(name, "floor"))
+
+        by_name = {variant.name: variant for variant in result.variants}
+        blocks = timing.interleave(timeables, settings.device, settings.passes, settings.seconds_per_pass)
+        total = settings.passes * len(timeables)
+        for name, samples in tqdm(blocks, f"timing   {case.id}", total, disable=not settings.progress):
+            by_name[name].passes.append(_summarise(samples))
+            on_samples(name, samples)
+            gc.collect(0)
+    return result
+
+
+@contextlib.contextmanager
+def _conditions(case: Case, device: torch.device) -> Iterator[None]:
+    timing.warm_up_allocator()
+    torch.compiler.reset()
+    with contextlib.ExitStack() as stack:
+        # Past its limit, torch.compile would quietly run eager and be timed as if it had compiled.
+        stack.enter_context(torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True))
+        stack.enter_context(torch.set_grad_enabled(case.differentiates))
+        stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=case.autocast))
+        if case.threads:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(case.threads)
+        gc.disable()
+        stack.callback(gc.enable)
+        yield
+
+
+def _examine(workload: Workload, reference: Reference) -> VariantResult:
+    variant = workload.variant
+    result = VariantResult(variant.name, variant.role)
+    torch._dynamo.utils.counters.clear()
+    start = time.perf_counter()
+    try:
+        outputs = workload.evaluate()
+    except RuntimeError as error:
+        if variant.refusal is None or variant.refusal not in str(error):
+            raise
+        result.raises = variant.refusal
+        return result
+    if variant.uses_compile:
+        timing.synchronizer(workload.inputs.device)()
+        result.compile_seconds = round(time.perf_counter() - start, 2)
+        cache = torch._dynamo.utils.counters["inductor"]
+        result.compile_cached = cache["fxgraph_cache_hit"] > 0 and cache["fxgraph_cache_miss"] == 0
+    result.error = _rounded(reference.check(workload, outputs))
+    del outputs
+    gc.collect(0)  # garbage freed under watch would be taken off the variant's bill
+    result.kept_bytes = memory.kept_for_backward(workload) if workload.inputs.case.differentiates else 0
+    _, result.peak_bytes, result.allocations = memory.step_usage(workload)
+    return result
+
+
+def _summarise(samples: list[float]) -> Pass:
+    quartiles = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    q1, median, q3 = map(_rounded, quartiles)
+    return Pass(q1, median, q3, len(samples))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
