@@ -74,11 +74,11 @@ class Burgers(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         points = points.detach().requires_grad_()
-        return self.loss(self.solution(points)[:, 0], points)
+        return self.loss(self.solution(points).squeeze(1), points)
 
     @staticmethod
     def loss(u: Tensor, points: Tensor) -> Tensor:
-        u_x, u_t = torch.autograd.grad(u.sum(), points, create_graph=True)[0].unbind(1)
+        u_x, u_t = torch.autograd.grad(u, points, torch.ones_like(u), create_graph=True)[0].unbind(1)
         u_xx = torch.autograd.grad(u_x.sum(), points, create_graph=True)[0][:, 0]
         return (u_t + u * u_x - u_xx / 100).square().mean()
 

@@ -54,7 +54,7 @@ def short_suite(gpu: bool) -> list[Case]:
 def _trimmed(case: Case) -> Case:
     if case.section == "sizes" and case.id != SHORT_SHOWCASE:
         return dataclasses.replace(case, variants=[way for way in case.variants if way.name in SHORT_VARIANTS])
-    if case.section == "depth":  # compiling a model takes longer than all the rest of its case
+    if case.phase == "step":  # compiling a model takes longer than all the rest of its case
         return dataclasses.replace(case, variants=[way for way in case.variants if not way.uses_compile])
     return case
 

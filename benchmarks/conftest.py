@@ -38,6 +38,8 @@ def pytest_configure(config):
     option = config.option
     # The table at the end replaces pytest-benchmark's, which --benchmark-verbose brings back.
     option.benchmark_quiet = True
+    # Capturing logs switches on torch.compile's structured tracing, which would be billed to its compile time.
+    config.pluginmanager.set_blocked("logging-plugin")
     try:
         device = environment.choose_device(option.device)
     except BenchError as error:
