@@ -1,0 +1,150 @@
+"""The torch function mode that records which line made each graph node and which line wrote to each storage."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, _is_fwd_grad_enabled
+from torch._C._autograd import _get_sequence_nr
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from .deep import Inspector
+from .graph import is_opaque
+from .records import CALL, Call, Node, Operand, Write, history_of, is_weight, tensors_in, tick
+from .sites import current_site
+
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
+
+class _OpenFunctions(threading.local):
+    """The custom Functions of this thread that have started and whose nodes have no label yet."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[weakref.ref[Node], Call]] = []
+
+
+class Tracker(TorchFunctionMode):
+    """Costs a few microseconds a call. A dispatch mode would see more, but hides foreach writes and breaks compile."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recording = False
+        self.backwards = 0
+        self.last_backward_retained = False
+        self.inspector: Inspector | None = None
+        self._open = _OpenFunctions()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Properties are left alone. Autograd sets one while it holds a view's lock, and a look at the view would hang.
+        if is_compiling() or not self.recording or (type(func) is MethodWrapperType and func != _SET_DATA):
+            return func(*args, **kwargs)
+        return self.observe(func, getattr(func, "__name__", "call"), args, kwargs)
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self in _get_current_function_mode_stack() else self:
+            yield
+
+    def observe(self, func: Callable[..., Any], op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the call, and records what it wrote and which nodes it made."""
+        inspector = self.inspector
+        # Tensor subclasses and other modes must not see the bookkeeping.
+        with DisableTorchFunction():
+            inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            if self._open.calls:
+                self.settle_functions(inputs)
+            before = _versions(inputs)
+            prior = inspector.before_call(func, op, inputs) if inspector else None
+        first_number = _get_sequence_nr()
+        result = func(*args, **kwargs)
+        numbers = range(first_number, _get_sequence_nr())
+        with DisableTorchFunction():
+            after = _versions(inputs)
+            if not numbers and after == before and not prior:
+                return result
+            time, site = tick(), current_site()
+            written = []
+            keyword = None if not kwargs else "inplace" if kwargs.get("inplace") else "out" if "out" in kwargs else None
+            for tensor, old, new in zip(inputs, before, after, strict=True):
+                if old != new:
+                    written.append(tensor)
+                    weight, view = is_weight(tensor), tensor._is_view()
+                    self._log(tensor, Write(time, site, op, old, new, weight, bool(numbers), view, keyword))
+            call = Call(time, site, op, self.backwards, numbers)
+            nodes = _label_nodes(call, inputs, written, tensors_in((result,))) if numbers else []
+            if inspector and prior:
+                inspector.after_call(prior, call, inputs, nodes)
+        return result
+
+    def start_function(self, ctx: Node) -> None:
+        """Notes a custom Function, whose `apply` no mode sees. Its node cannot take a label until it has run."""
+        with DisableTorchFunction():
+            self.settle_functions([])
+        op = type(ctx).__name__.removesuffix("Backward")
+        self._open.calls.append((weakref.ref(ctx), Call(tick(), current_site(), op, self.backwards)))
+
+    def settle_functions(self, inputs: list[torch.Tensor]) -> None:
+        """Labels the custom Functions that have returned."""
+        calls = self._open.calls
+        if not _is_fwd_grad_enabled():  # off for as long as a Function's forward runs
+            calls[:] = [(reference, call) for reference, call in calls if reference() is not None]
+            if calls and self.inspector:
+                self.inspector.inside_function(calls[0][0](), calls[0][1], inputs)
+            return
+        while calls:
+            reference, call = calls.pop()
+            if (ctx := reference()) is not None:
+                ctx.metadata[CALL] = call
+                if self.inspector:
+                    self.inspector.after_function(ctx, call)
+
+    def mark_dirty(self, values: tuple[object, ...]) -> None:
+        """Records the write that a custom Function declares, which its own kernel may have made."""
+        with DisableTorchFunction():
+            tensors = tensors_in(values)
+            for tensor, version in zip(tensors, _versions(tensors), strict=True):
+                write = Write(tick(), current_site(), "mark_dirty", version, version + 1, is_weight(tensor), True)
+                self._log(tensor, write)
+
+    def _log(self, tensor: torch.Tensor, write: Write) -> None:
+        history = history_of(tensor)
+        history.writes.append(write)
+        if self.inspector:
+            self.inspector.after_write(history, write)
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # inference tensors have no version
+        return [-1 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _label_nodes(
+    call: Call, inputs: list[torch.Tensor], written: list[torch.Tensor], outputs: list[torch.Tensor]
+) -> list[Node]:
+    """Labels the last nodes that the call made. Those behind them are matched by number when someone asks."""
+    nodes = []
+    # A write through a view gives the new node to the view's base.
+    for tensor in outputs + [tensor if tensor._base is None else tensor._base for tensor in written]:
+        try:
+            node: Node = tensor.grad_fn
+        except RuntimeError:  # a view that autograd refuses; the program hears of it if it goes on to use the view
+            continue
+        if node is not None and node._sequence_nr() in call.sequence_numbers and CALL not in node.metadata:
+            node.metadata[CALL] = call
+            nodes.append(node)
+    if any(map(is_opaque, nodes)):
+        call.operands = tuple(
+            Operand(history_of(tensor), tuple(tensor.shape), is_output)
+            for tensors, is_output in ((outputs, True), (inputs, False))
+            for tensor in tensors
+            if not tensor.is_nested
+        )
+    return nodes
