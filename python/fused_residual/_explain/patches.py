@@ -1,19 +1,23 @@
 """Hooks for what a torch function mode does not see. They are in place only while `explain` is."""
 
 import contextlib
+import inspect
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction
 from torch._C._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.compiler import is_compiling
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from .overwrites import SCRIPTED
-from .records import tensors_in
+from .records import Write, history_of, tensors_in
 from .tracker import Tracker
 
 _FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
@@ -59,10 +63,20 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
 
     def call_attention(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Any mode turns these modules' inference path off, and the other path gives other numbers.
-        if _get_current_function_mode_stack()[-1:] != [tracker] or _builds_graph(module, *args, *kwargs.values()):
+        if not _is_innermost(tracker) or _builds_graph(module, *args, *kwargs.values()):
             return original(module, *args, **kwargs)
         with _pop_mode_temporarily():
             return tracker.observe(original, type(module).__name__, (module, *args), kwargs)
+
+    def update_weights(original: Any, weights: list[torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        # An optimizer makes most of a step's calls. Once its writing line is known, one look at the weights will do.
+        is_plain = _is_innermost(tracker) and not tracker.inspector and not torch.is_grad_enabled()
+        if not (is_plain and weights and (earlier := _earlier_update(weights[0], original.__module__))):
+            return original(weights, *args, **kwargs)
+        with _pop_mode_temporarily():
+            return tracker.observe(
+                lambda weights: original(weights, *args, **kwargs), earlier.op, (weights,), {}, earlier.site.library
+            )
 
     def run_thread(original: Any, thread: threading.Thread) -> None:
         with tracker.on_this_thread():
@@ -77,9 +91,27 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         (torch._C.ScriptMethod, "__call__", call_script),
         (threading.Thread, "_bootstrap_inner", run_thread),
         *((module, "__call__", call_attention) for module in _FAST_PATH_MODULES),
+        *((module, name, update_weights) for module, name in _optimizer_functions()),
     ]
     for hook in hooks:
         undo.enter_context(wrapped(*hook))
+
+
+def _is_innermost(tracker: Tracker) -> bool:
+    return _get_current_function_mode() is tracker
+
+
+def _optimizer_functions() -> list[tuple[ModuleType, str]]:
+    """`adam` in torch.optim.adam, and so on: the part of `step` that does the arithmetic."""
+    modules = {sys.modules[kind.__module__] for kind in vars(torch.optim).values() if isinstance(kind, type)}
+    names = ((module, module.__name__.rpartition(".")[2]) for module in modules)
+    return [(module, name) for module, name in names if inspect.isfunction(vars(module).get(name))]
+
+
+def _earlier_update(weight: torch.Tensor, module: str) -> Write | None:
+    with DisableTorchFunction():
+        writes = reversed(tuple(history_of(weight).writes))
+    return next((w for w in writes if w.site.library and w.site.library.file == sys.modules[module].__file__), None)
 
 
 def _builds_graph(module: torch.nn.Module, *arguments: object) -> bool:

@@ -30,6 +30,9 @@ class Owner(enum.Enum):
     HIDDEN = enum.auto()
 
 
+_OWNERS = Owner.USER, Owner.LIBRARY, Owner.TORCH  # looking up an enum member is slow
+
+
 class Place(NamedTuple):
     file: str
     line: int
@@ -71,7 +74,7 @@ def owner_of(file: str) -> Owner:
 def site_of(frame: FrameType | None) -> Site:
     stack: list[Place] = []
     in_library = in_torch = module = callee = None
-    user, library, torch_itself = Owner.USER, Owner.LIBRARY, Owner.TORCH
+    user, library, torch_itself = _OWNERS
     while frame is not None:
         code = frame.f_code
         owner = owner_of(code.co_filename)

@@ -3,22 +3,31 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import MethodWrapperType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, _is_fwd_grad_enabled
 from torch._C._autograd import _get_sequence_nr
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .deep import Inspector
 from .graph import is_opaque
 from .records import CALL, Call, Node, Operand, Write, history_of, is_weight, tensors_in, tick
-from .sites import current_site
+from .sites import Place, Site, current_site
 
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+# Frequent calls that write nothing and make no node. `backward` has a hook of its own.
+_HARMLESS = frozenset(
+    {"__get__", "__len__", "dim", "size", "numel", "item", "is_complex", "is_floating_point", "backward"}
+    | {
+        "_set_grad_enabled",
+        "_record_function_enter_new",
+        "_record_function_exit",
+        "_record_function_exit._RecordFunction",
+    }
+)
 
 
 class _OpenFunctions(threading.local):
@@ -41,18 +50,26 @@ class Tracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Properties are left alone. Autograd sets one while it holds a view's lock, and a look at the view would hang.
-        if is_compiling() or not self.recording or (type(func) is MethodWrapperType and func != _SET_DATA):
+        if is_dynamo_compiling():
             return func(*args, **kwargs)
-        return self.observe(func, getattr(func, "__name__", "call"), args, kwargs)
+        op = getattr(func, "__name__", "call")
+        # Autograd sets a property while it holds a view's lock, and a look at that view would hang.
+        if op in _HARMLESS or (op == "__set__" and func != _SET_DATA) or not self.recording or is_compiling():
+            return func(*args, **kwargs)
+        return self.observe(func, op, args, kwargs)
 
-    @contextlib.contextmanager
-    def on_this_thread(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self in _get_current_function_mode_stack() else self:
-            yield
+    def on_this_thread(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self in _get_current_function_mode_stack() else self
 
-    def observe(self, func: Callable[..., Any], op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Makes the call, and records what it wrote and which nodes it made."""
+    def observe(
+        self,
+        func: Callable[..., Any],
+        op: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        library: Place | None = None,
+    ) -> Any:
+        """Makes the call, and records what it wrote and which nodes it made. `library` is its line, if known."""
         inspector = self.inspector
         # Tensor subclasses and other modes must not see the bookkeeping.
         with DisableTorchFunction():
@@ -69,6 +86,8 @@ class Tracker(TorchFunctionMode):
             if not numbers and after == before and not prior:
                 return result
             time, site = tick(), current_site()
+            if library:
+                site = Site(site.stack, library, site.module)
             written = []
             keyword = None if not kwargs else "inplace" if kwargs.get("inplace") else "out" if "out" in kwargs else None
             for tensor, old, new in zip(inputs, before, after, strict=True):
