@@ -152,6 +152,14 @@ def test_conditions_apply_during_a_case_and_end_with_it():
     )
 
 
+def test_a_failing_compiler_names_the_way_out():
+    def backend(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    with pytest.raises(BenchError, match="--no-compile"):
+        measure(against_eager(torch.compile(lambda x, residual: x.tanh() + residual, backend=backend)))
+
+
 def test_torch_compile_cannot_fall_back_to_eager():
     calls = iter(range(1000))
     compiled = torch.compile(lambda x, residual, tag: x.tanh() + residual if tag else x, backend="eager")

@@ -4,41 +4,45 @@ import pandas as pd
 
 from .tables import times
 
+SPEED, KEPT, PEAK = "{} eager's speed", "{} the bytes that eager keeps", "{} eager's peak memory"
+
 
 def which_mode(frame: pd.DataFrame) -> list[str]:
-    plain = frame[frame.section.isin(["sizes", "own"])]
-    train = plain[plain.phase == "train"]
-
     def of(rows: pd.DataFrame, variant: str) -> pd.DataFrame:
         return rows[rows.variant == variant]
 
-    compact = of(frame[frame.operation.isin(["tanh", *train.operation]) & (frame.phase == "train")], "fused compact")
+    plain = frame[frame.section.isin(["sizes", "own"])]
+    train, inference = plain[plain.phase == "train"], plain[plain.phase == "inference"]
+    inplace, compact = of(train, "fused inplace"), of(train, "fused compact")
     norm = of(frame[frame.section == "norm"], "fused")
     steps = frame[(frame.section == "models") & frame.variant.isin(["fused", "patched"])]
     return [
         "Start with the default, inplace=False (“fused” below). It saves passes over memory and allocations. "
         "With a smooth activation it keeps as many bytes for backward as eager does."
-        + _here(of(train, "fused").vs_eager, "eager's speed"),
+        + _here((of(train, "fused").vs_eager, SPEED)),
         "Use inplace=True (“fused inplace”) when x is not needed afterwards and you want the fewest allocations."
-        + _here(of(train, "fused inplace").vs_eager, "eager's speed")
-        + _here(of(train, "fused inplace").peak_of_eager, "its peak memory", "And"),
+        + _here((inplace.vs_eager, SPEED), (inplace.peak_of_eager, PEAK)),
         'Use inplace="residual" (“fused residual”) to accumulate into the skip tensor.'
-        + _here(of(train, "fused residual").vs_eager, "eager's speed"),
-        'Short of memory, use strategy="compact", which keeps an 8-bit derivative, or for relu and leaky_relu an exact '
-        "1-bit mask." + _here(compact.kept_of_eager, "the bytes that eager keeps"),
+        + _here((of(train, "fused residual").vs_eager, SPEED)),
+        'Short of memory, use strategy="compact", which keeps an 8-bit derivative. For relu and leaky_relu the '
+        "default keeps an exact 1-bit mask already." + _here((compact.vs_eager, SPEED), (compact.kept_of_eager, KEPT)),
         "After a BatchNorm, use FusedNormActResidual or make_inplace_safe."
-        + _here(norm.vs_eager, "eager's speed")
-        + _here(norm.kept_of_eager, "the bytes that it keeps", "And"),
+        + _here((norm.vs_eager, SPEED), (norm.kept_of_eager, KEPT)),
         "Without gradients, stock in-place operations are legal too."
-        + _here(of(plain[plain.phase == "inference"], "naive inplace").vs_eager, "eager's speed")
-        + _here(of(plain[plain.phase == "inference"], "fused inplace").vs_eager, "", "With inplace=True:"),
+        + _here(
+            (of(inference, "naive inplace").vs_eager, f"{SPEED} for them"),
+            (of(inference, "fused inplace").vs_eager, "{} for inplace=True"),
+        ),
         "A whole training step gains much less than one operation, since matrix products and convolutions take most "
-        "of it." + _here(steps.vs_eager, "eager's speed"),
+        "of it." + _here((steps.vs_eager, SPEED)),
     ]
 
 
-def _here(values: pd.Series, what: str, opening: str = "Here:") -> str:
-    if values.isna().all():
-        return ""
+def _here(*figures: tuple[pd.Series, str]) -> str:
+    phrases = [phrase.format(_span(values)) for values, phrase in figures if values.notna().any()]
+    return f" Here: {', and '.join(phrases)}." if phrases else ""
+
+
+def _span(values: pd.Series) -> str:
     low, high = times(values.min()), times(values.max())
-    return f" {opening} {low if low == high else f'{low} to {high}'} {what}".rstrip() + "."
+    return low if low == high else f"{low} to {high}"

@@ -29,8 +29,10 @@ class Reference:
         self._groups |= {f"gradient of input {i}": slice(i, i + 1) for i in range(1, first_parameter)}
         if len(self._expected) > first_parameter:
             self._groups["gradient of the parameters"] = slice(first_parameter, None)
+        # An operation's inputs are of order 1, and a few elements may happen to cancel or saturate to far less.
+        smallest_norm = math.ulp(0) if case.phase == "step" else 1.0
         self._norms = {
-            name: math.hypot(*(tensor.norm().item() for tensor in self._expected[group])) or 1.0
+            name: max(smallest_norm, math.hypot(*(tensor.norm().item() for tensor in self._expected[group])))
             for name, group in self._groups.items()
         }
         self._stock_errors: dict[str, float] = {}

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 import torch._dynamo
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.exc import InductorError
 from tqdm import tqdm
 
 from . import BenchError, memory, timing
@@ -117,6 +119,9 @@ def _examine(workload: Workload, reference: Reference) -> VariantResult:
     start = time.perf_counter()
     try:
         outputs = workload.evaluate()
+    except (BackendCompilerFailed, InductorError) as error:
+        cause = str(error).splitlines()[0]
+        raise BenchError(f"torch.compile failed ({cause}); --no-compile leaves it out") from error
     except RuntimeError as error:
         if variant.refusal is None or variant.refusal not in str(error):
             raise

@@ -58,15 +58,19 @@ def _machine(environment: Environment) -> str:
 
 def _targets(run: Run) -> Iterator[Block]:
     verdicts = targets.judge(run)
-    counts = verdicts.status.value_counts()
-    if counts.get("not measured") == len(verdicts):
+    measured = verdicts[verdicts.status != "not measured"]
+    if measured.empty:
         return
+    met, unmeasured = (measured.status == "met").sum(), verdicts.drop(measured.index)
     yield Heading("Targets")
     yield Paragraph(
-        f"{counts.get('met', 0)} met, {counts.get('MISSED', 0)} missed and {counts.get('not measured', 0)} not "
-        "measured in this run. Speeds are of forward plus backward. Unless it is a mean, the figure is the worst row's."
+        f"{met} met, {len(measured) - met} missed and {len(unmeasured)} not measured, on the cases of this run "
+        f"({run.environment.suite} suite). Speeds are of forward plus backward. A figure that is not a mean is the "
+        "worst row's."
     )
-    yield Table(verdicts)
+    yield Table(measured)
+    if not unmeasured.empty:
+        yield Table(unmeasured[["target", "limit"]], "Targets that this run did not measure")
 
 
 def _losses(frame: pd.DataFrame) -> Iterator[Block]:
