@@ -12,7 +12,7 @@ import types
 from pathlib import Path
 
 from .finding import Finding
-from .session import Report, reporting_to
+from .session import Report, admitting_misses, reporting_to
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -75,7 +75,8 @@ def _run_as_main(source: bytes, argv: list[str]) -> tuple[int, str]:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     earlier_threads = set(threading.enumerate())
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        with admitting_misses():
+            exec(compile(source, path, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0, ""

@@ -4,7 +4,7 @@ import torch
 
 from .handover import Handover
 from .names import Names
-from .overwrites import SCRIPTED, Saved
+from .overwrites import BROADCAST, DECLARED, SCRIPTED, Saved
 from .records import Write
 from .sites import Site, fork
 from .source import Holder, statement_at, text_at
@@ -33,6 +33,13 @@ def forward_overwrite(saved: Saved, write: Write | None, names: Names) -> str:
 
 
 def buffer_update(saved: Saved, write: Write | None, name: str) -> str:
+    if write and write.op == BROADCAST:
+        return (
+            "DistributedDataParallel sends the buffers to every rank at the start of each forward. Build it with "
+            "`broadcast_buffers=False`, or join the batches and run one forward for each backward."
+        )
+    if write and write.site.library and write.site.module is None:
+        return f"Move the call{_at(write.site)}, which changes the buffer, after this backward or before the forward."
     attribute = f"self.{name.rpartition('.')[2]}"
     return (
         f"{_save_a_copy(saved, attribute)}. Or rebind it instead of writing into it: put "
@@ -129,8 +136,8 @@ def _avoid_write(saved: Saved, write: Write, names: Names) -> str:
             f"The write is inside the TorchScript code called{at}, whose lines cannot be seen. Use the out-of-place "
             "form there, such as `x = x + y` for `x += y`, or run it unscripted to see the line."
         )
-    if op == "mark_dirty":
-        return f"The custom Function writes over its input{at}. Pass it a clone."
+    if op == DECLARED:
+        return f"The custom Function or compiled code writes over its input{at}. Pass it a clone."
     if write.time == saved.call.time:
         return (
             f"`{op}`{at} saves an operand that shares memory with the tensor it writes to. Pass a clone of the other "

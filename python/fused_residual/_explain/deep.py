@@ -14,14 +14,15 @@ from torch.utils._pytree import tree_leaves
 
 from .graph import is_opaque, made_by, saved_in, saved_slots
 from .line_watch import LineWatch
-from .overwrites import SCRIPTED, Saved
+from .overwrites import PACKED, SCRIPTED, Saved
 from .records import Call, History, Node, Write, is_weight, known_history, tick
 from .sites import NOWHERE, current_site
-from .snapshots import Region, Snapshot
+from .snapshots import Region, Snapshot, Snapshots
 
 Hook = Callable[[Any], Any]
 
 _TORCH_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_EXPOSE_MEMORY = ("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage")
 _CONVOLUTION_NEEDS = {"weight": 0, "input": 1}  # each is read only for the gradient of the other
 
 
@@ -37,7 +38,6 @@ class Prior:
 
     may_hide_writes: bool
     statistics: list[tuple[Region, int | None]]
-    use_counts: list[int]
     pins: list[object]
 
 
@@ -48,7 +48,7 @@ class _ThreadState(threading.local):
 
 class Inspector:
     def __init__(self) -> None:
-        self._watched: weakref.WeakKeyDictionary[History, weakref.WeakSet[Snapshot]] = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakKeyDictionary[History, Snapshots] = weakref.WeakKeyDictionary()
         self._lines = LineWatch()
         self._thread = _ThreadState()
         self._changes: dict[object, Change] = {}
@@ -73,11 +73,11 @@ class Inspector:
 
     def before_call(self, func: object, op: str, inputs: list[torch.Tensor]) -> Prior | None:
         self._thread.just_packed.clear()
-        if op in ("numpy", "__array__"):
+        if op in _EXPOSE_MEMORY:
             for snapshot in self._snapshots_of(inputs):
                 self._lines.add(snapshot)
         is_extension = isinstance(func, _TORCH_OPS)
-        may_hide_writes = is_extension or "norm" in op or "fused" in op or op in ("__set__", SCRIPTED)
+        may_hide_writes = is_extension or _may_hide_writes(func, op)
         if may_hide_writes:
             for snapshot in self._snapshots_of(inputs):
                 snapshot.blame(None)
@@ -89,10 +89,16 @@ class Inspector:
         # A leaf's gradient accumulator also refers to it, so it has to exist before the count is taken.
         learners = [t for t in inputs if t.requires_grad and t.is_leaf and Region.of(t)] if is_extension else []
         pins: list[object] = [torch.autograd.graph.get_gradient_edge(t) for t in learners if torch.is_grad_enabled()]
-        counts = [_owners(t) + (t.requires_grad and t.is_leaf and not is_extension) for t in inputs]
-        return Prior(may_hide_writes, [(one, one.checksum()) for one in candidates if one], counts, pins)
+        return Prior(may_hide_writes, [(one, one.checksum()) for one in candidates if one], pins)
 
-    def after_call(self, prior: Prior, call: Call, inputs: list[torch.Tensor], nodes: list[Node]) -> None:
+    def after_call(
+        self,
+        prior: Prior,
+        call: Call,
+        inputs: list[torch.Tensor],
+        nodes: list[Node],
+        gained: list[tuple[torch.Tensor, int]],
+    ) -> None:
         if prior.may_hide_writes:
             for snapshot in self._snapshots_of(inputs):
                 snapshot.blame(Write(call.time, call.site, call.op))
@@ -101,13 +107,15 @@ class Inspector:
         unread = [region for region, _ in prior.statistics] if updated else []
         for snapshot in self._thread.just_packed:
             snapshot.saved = dataclasses.replace(snapshot.saved, call=call)
-            if updated and (snapshot.region in unread or snapshot.differs_from(snapshot.region)):
+            # Some operations save a scratch tensor of their own first and fill it afterwards.
+            fills_later = updated or call.op.startswith("rrelu")
+            if snapshot.region in unread or (fills_later and snapshot.differs_from(snapshot.region)):
                 snapshot.checksum = None
         self._thread.just_packed.clear()
         for node in dict.fromkeys(inner for last in nodes for inner in made_by(call, last)):
             if is_opaque(node):
                 # The node does not show what it saved, but an input that it saved has gained an owner.
-                kept = [t for t, count in zip(inputs, prior.use_counts, strict=True) if _owners(t) > count]
+                kept = [t for t, count in gained if count > (t.requires_grad and t.is_leaf and not prior.pins)]
                 self._guard(node, call, [(None, "node", t) for t in kept if Region.of(t) not in unread])
             else:
                 self._guard(
@@ -115,7 +123,7 @@ class Inspector:
                 )
 
     def after_write(self, history: History, write: Write) -> None:
-        for snapshot in list(self._watched.get(history, ())):
+        for snapshot in self._watched.get(history, ()):
             snapshot.blame(write)
             if snapshot.changed:
                 self._retire(snapshot)
@@ -134,31 +142,33 @@ class Inspector:
             return pack, unpack
         recomputes = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
-        def checked_pack(tensor: torch.Tensor) -> tuple[Any, Snapshot | None]:
+        def checked_pack(tensor: torch.Tensor) -> tuple[Any, Snapshot | None, bool]:
             with DisableTorchFunction():
-                call = Call(tick(), current_site(), "", 0)
+                call = Call(tick(), current_site(), PACKED, 0)
                 is_output = tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() == _newest_sequence_number()
                 snapshot = self._snapshot(tensor, call, "hooks", is_output=is_output)
                 self._thread.just_packed += [snapshot] if snapshot else []
-            return pack(tensor), snapshot
+                # Workspaces are partly uninitialised, so only what carries a gradient has to come out the same again.
+                repeatable = recomputes and tensor.requires_grad and tensor.is_cpu
+            return pack(tensor), snapshot, repeatable
 
-        def checked_unpack(packed: tuple[Any, Snapshot | None]) -> Any:
-            tensor, snapshot = unpack(packed[0]), packed[1]
+        def checked_unpack(packed: tuple[Any, Snapshot | None, bool]) -> Any:
+            inner, snapshot, repeatable = packed
+            tensor = unpack(inner)
             if snapshot and snapshot.checksum is not None and self._open:
                 with DisableTorchFunction():
-                    self._check_unpacked(snapshot, Region.of(tensor), recomputes=recomputes)
+                    self._check_unpacked(snapshot, Region.of(tensor), recomputes=recomputes, repeatable=repeatable)
             return tensor
 
         return checked_pack, checked_unpack
 
-    def _check_unpacked(self, snapshot: Snapshot, region: Region | None, *, recomputes: bool) -> None:
+    def _check_unpacked(self, snapshot: Snapshot, region: Region | None, *, recomputes: bool, repeatable: bool) -> None:
         if region is None:
             return
         # Other hooks may compress, so a copy that differs proves nothing; nor need a GPU repeat itself bit for bit.
-        storage = region.storage()
-        if storage is snapshot.region.storage() or (recomputes and snapshot.culprit):
+        if region.storage() is snapshot.region.storage() or (recomputes and snapshot.culprit):
             self._check(snapshot, region)
-        elif recomputes and storage is not None and storage.device.type == "cpu":
+        elif repeatable:
             snapshot.keeper = "recompute"
             self._check(snapshot, region)
 
@@ -193,8 +203,10 @@ class Inspector:
     def _snapshot(self, tensor: torch.Tensor, call: Call, keeper: str, *, is_output: bool) -> Snapshot | None:
         if not self._open or (region := Region.of(tensor)) is None:
             return None
+        if region.dtype is torch.uint8 and len(region.shape) == 1:  # a workspace, in which backward itself scribbles
+            return None
         snapshot = Snapshot(tensor, region, call, keeper, is_output=is_output)
-        self._watched.setdefault(snapshot.saved.history, weakref.WeakSet()).add(snapshot)
+        self._watched.setdefault(snapshot.saved.history, Snapshots()).add(snapshot)
         if region.is_shared_with_numpy():
             self._lines.add(snapshot)
         return snapshot
@@ -207,8 +219,10 @@ class Inspector:
         self._lines.discard(snapshot)
 
 
-def _owners(tensor: Any) -> int:
-    return tensor._use_count()
+def _may_hide_writes(func: object, op: str) -> bool:
+    """Whether the call may write without moving a version: statistics, fused optimizers, collectives and the like."""
+    is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+    return is_collective or "norm" in op or "fused" in op or op in ("__set__", SCRIPTED)
 
 
 def _newest_sequence_number() -> int:

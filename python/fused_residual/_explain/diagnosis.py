@@ -21,7 +21,10 @@ _SUMMARIES: dict[Kind, str] = {
     "silent": "a saved tensor changed unnoticed, so backward used the wrong values",
 }
 _UNSEEN_SAVE = "the forward ran before `explain` began, on a thread that started before it, or in C++"
-_UNSEEN_WRITE = "the write was made before `explain` began, on a thread that started before it, or outside torch calls"
+_UNSEEN_WRITE = (
+    "the write was made before `explain` began, on a thread that started before it, or outside torch calls "
+    "(in numpy, in C++, or by a backward that added to a `.grad`)"
+)
 _UNSEEN_BACKWARD = "the earlier backward ran before `explain` began, or is this very one, entered again by a checkpoint"
 _CACHE_WRITES = ("__setitem__", "copy_", "index_copy_", "index_put_", "scatter_")
 
@@ -39,7 +42,7 @@ class Diagnosis:
         mismatch = Mismatch.parse(message)
         overwrites = sorted(overwrites_in(self._graph), key=lambda overwrite: overwrite.mismatch != mismatch)
         found = self._findings(overwrites)
-        return found if overwrites and overwrites[0].mismatch == mismatch else [_not_found(mismatch), *found]
+        return found if overwrites and overwrites[0].mismatch == mismatch else [not_found(mismatch), *found]
 
     def of_graph(self) -> list[Finding]:
         return self._findings(overwrites_in(self._graph))
@@ -114,12 +117,13 @@ def _finding(
     return Finding(kind, names.describe(saved), saver.place, writer.place, carried_at, cure, _SUMMARIES[kind], rows)
 
 
-def _not_found(mismatch: Mismatch | None) -> Finding:
+def not_found(mismatch: Mismatch | None) -> Finding:
     tensor = f"a tensor of shape {list(mismatch.shape)}" if mismatch and mismatch.shape is not None else "unknown"
     rows = [Row(label, "cannot tell") for label in ("saved at", "overwritten at")]
     cure = (
-        "The tensor is not among those that this graph shows: a C++ operation or an inner graph keeps it. "
-        "`torch.autograd.set_detect_anomaly(True)` may name the saving line; give that operation a clone."
+        "The tensor is in no graph that can be followed from here. If the code is compiled, run it once with "
+        "`TORCH_COMPILE_DISABLE=1` in the environment. Otherwise `torch.autograd.set_detect_anomaly(True)` may name "
+        "the saving line; give that operation a clone."
     )
     return Finding("forward-overwrite", tensor, None, None, None, cure, "the cause cannot be found", tuple(rows))
 

@@ -8,7 +8,7 @@ import torch
 from .graph import UNSEEN, Graph, leaves, producers, reach
 from .records import Call, Node
 from .sites import Place, Site, fork
-from .source import Holder, expressions_read, statements_of
+from .source import Holder, statement_at, statements_of
 
 Edge = tuple[Node, Node]  # consumer, producer
 
@@ -46,9 +46,11 @@ def stale_handover(graph: Graph, failing: Node, is_old: Callable[[Node], bool]) 
     if not edges:
         return None
     used, made = map(graph.call, edges[0])
-    read = expressions_read(used.site)
-    held = [holder for statement in statements_of(made.site) for holder in statement.holders() if holder.name in read]
-    return Handover(made, read[held[-1].name] if held else used.site.place, held[-1:], _starved(graph, edges))
+    # The variable that passes the tensor on belongs to the innermost function that both sites are in.
+    made_at, used_at = fork(made.site, used.site) or (None, None)
+    maker, user = statement_at(made_at), statement_at(used_at)
+    held = [holder for holder in maker.holders() if holder.name in user.reads()] if maker and user else []
+    return Handover(made, used_at if held else used.site.place, held[:1], _starved(graph, edges))
 
 
 def _edges_into(graph: Graph, is_old: Callable[[Call], bool]) -> list[Edge]:
@@ -86,7 +88,7 @@ def _carriers(made: Call, used: Site, backward: Site) -> list[Holder]:
             lasting.append(holders)
             break
         lasting.append([holder for holder in holders if holder.is_container or not holder.name.isidentifier()])
-    read = expressions_read(used)
+    read = {expression for statement in statements_of(used) for expression in statement.reads()}
     read_again = [[holder for holder in holders if holder.name in read] for holders in lasting]
     best = next(filter(None, [*read_again, *lasting]), statements[0].holders())
     return [holder for holder in best if holder.place == best[-1].place]

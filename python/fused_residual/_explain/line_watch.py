@@ -1,10 +1,9 @@
-"""Finds the line that writes to a saved tensor through numpy, by looking at its contents after each of the user's."""
+"""Finds the line that writes to a saved tensor through numpy or a pointer, by a look after each of the user's."""
 
 import sys
 import threading
 import time
 import traceback
-import weakref
 from types import FrameType
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.compiler import is_compiling
 
 from .records import Write, tick
 from .sites import Owner, Site, owner_of, site_of
-from .snapshots import Snapshot
+from .snapshots import Snapshot, Snapshots
 
 _FREE_SECONDS = 1.0
 _SHARE_OF_RUN = 0.1
@@ -23,7 +22,7 @@ class LineWatch:
     """Traces only while such a tensor is saved, within a time budget, and never in place of a debugger."""
 
     def __init__(self) -> None:
-        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self._snapshots = Snapshots()
         self._thread = threading.get_ident()
         self._began, self._spent = time.perf_counter(), 0.0
         self._running: Site | None = None
@@ -61,10 +60,11 @@ class LineWatch:
 
     def _look(self) -> None:
         start = time.perf_counter()
-        write = Write(tick(), self._running._replace(library=None), "numpy") if self._running else None
+        site = self._running and self._running._replace(library=None)
         with DisableTorchFunction():
-            for snapshot in list(self._snapshots):
-                snapshot.blame(write)
+            for snapshot in self._snapshots:
+                op = "numpy" if snapshot.region.is_shared_with_numpy() else "pointer"
+                snapshot.blame(Write(tick(), site, op) if site else None)
                 if snapshot.changed:
                     self.discard(snapshot)
         self._spent += time.perf_counter() - start

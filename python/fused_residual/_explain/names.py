@@ -11,12 +11,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.nn import Module
 
-from .overwrites import SCRIPTED, Saved
+from .overwrites import PACKED, SCRIPTED, Saved
 from .records import History, known_history, tensors_in
 from .sites import Owner, Site, owner_of
 
 _NAMES_SHOWN = 4
-_OPERATIONS = {"": "an operation that was not seen", SCRIPTED: "an operation in TorchScript"}
+_OPERATIONS = {
+    "": "an operation that was not seen",
+    SCRIPTED: "an operation in TorchScript",
+    PACKED: "an operation under saved-tensor hooks",
+}
 
 
 class Named(NamedTuple):
@@ -101,6 +105,8 @@ def _members(module: Module, path: str) -> Iterator[Named]:
     for name, parameter in module._parameters.items():
         if parameter is not None:
             yield Named("parameter", f"{path}.{name}", parameter)
+            if parameter.is_leaf and parameter.grad is not None:
+                yield Named("variable", f"{path}.{name}.grad", parameter.grad)
     for name, buffer in module._buffers.items():
         if buffer is not None:
             yield Named("buffer", f"{path}.{name}", buffer)

@@ -13,7 +13,10 @@ from .records import FREED_BY, Call, History, Node, Operand, Write, history_of
 
 OVERWRITTEN = "modified by an inplace operation"
 FREED = "backward through the graph a second time"
-SCRIPTED = "TorchScript"
+SCRIPTED = "TorchScript"  # stand-ins for the name of an operation
+PACKED = "packed"
+DECLARED = "declared"
+BROADCAST = "broadcast"
 
 _DETAILS = re.compile(r"(?:(\[[\d, ]*\])\])?(?:, which .*,)? is at version (\d+); expected version (\d+)")
 
@@ -87,6 +90,7 @@ def _opaque_damage(node: Node, call: Call) -> Iterator[tuple[Saved, Mismatch]]:
             writes[-1].new_version == mismatch.version,
             any(write.old_version == mismatch.expected for write in writes),
             operand.shape == mismatch.shape,
+            operand.owners_gained,
             # An output was saved after the call's own write to it, and an input before.
             operand.is_output != (writes[0].time == call.time and writes[0].new_version > mismatch.expected),
         )

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
-from .overwrites import SCRIPTED
+from .overwrites import BROADCAST, SCRIPTED
 from .records import Write, history_of, tensors_in
 from .tracker import Tracker
 
@@ -55,8 +55,16 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         tracker.start_function(ctx)
 
     def mark_dirty(original: Any, ctx: Any, /, *tensors: Any) -> Any:
-        tracker.mark_dirty(tensors)
+        tracker.declare_write(tensors)
         return original(ctx, *tensors)
+
+    def increment_version(original: Any, tensors: Iterable[torch.Tensor]) -> None:
+        tensors = list(tensors)
+        tracker.declare_write(tensors)
+        original(tensors)
+
+    def broadcast_buffers(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return tracker.observe(original, BROADCAST, args, kwargs)
 
     def call_script(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return tracker.observe(original, SCRIPTED, args, kwargs)
@@ -87,12 +95,15 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         (torch.autograd, "_engine_run_backward", around_backward),
         (BackwardCFunction, "__init__", start_function),
         (FunctionCtx, "mark_dirty", mark_dirty),
+        (torch._C, "_increment_version", increment_version),
         (torch._C.ScriptFunction, "__call__", call_script),
         (torch._C.ScriptMethod, "__call__", call_script),
         (threading.Thread, "_bootstrap_inner", run_thread),
         *((module, "__call__", call_attention) for module in _FAST_PATH_MODULES),
         *((module, name, update_weights) for module, name in _optimizer_functions()),
     ]
+    if torch.distributed.is_available():
+        hooks.append((torch.distributed, "_broadcast_coalesced", broadcast_buffers))
     for hook in hooks:
         undo.enter_context(wrapped(*hook))
 

@@ -51,6 +51,7 @@ class Operand(NamedTuple):
     history: History
     shape: tuple[int, ...]
     is_output: bool
+    owners_gained: int = 0  # an input that the node saved has gained one
 
 
 @dataclasses.dataclass(slots=True, eq=False)

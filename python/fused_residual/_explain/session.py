@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from . import patches
 from .deep import Inspector
-from .diagnosis import Diagnosis, silent_findings
+from .diagnosis import Diagnosis, not_found, silent_findings
 from .finding import HEADING, Finding
 from .graph import Endpoint, Graph
-from .overwrites import FREED, OVERWRITTEN, overwrites_in
+from .overwrites import FREED, OVERWRITTEN, Mismatch, overwrites_in
 from .records import FREED_BY, forget_histories
 from .sites import Site, current_site
 from .tracker import Tracker
@@ -101,9 +101,23 @@ def reporting_to(report: Report, *, deep: bool) -> Iterator[Report]:
     with _tracking, _inspecting if deep else contextlib.nullcontext(), _tracker.on_this_thread():
         _reports.append(report)
         try:
-            yield report
+            with admitting_misses():
+                yield report
         finally:
             _reports.remove(report)
+
+
+@contextlib.contextmanager
+def admitting_misses() -> Iterator[None]:
+    """Says so when one of the two errors comes from no backward that could be followed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _needs_report(error):
+            finding = not_found(Mismatch.parse(str(error)))
+            _publish([finding], first=True)
+            _attach(error, str(finding))
+        raise
 
 
 def find_overwrites(forward: Callable[[], object]) -> list[Finding]:
@@ -143,12 +157,10 @@ def _around_backward(
         with _tracker.on_this_thread():
             result = run(outputs, gradients, retain_graph, create_graph, inputs, *args, **kwargs)
     except RuntimeError as error:
-        if (OVERWRITTEN in str(error) or FREED in str(error)) and HEADING not in str(error):
+        if _needs_report(error):
             with DisableTorchFunction():
                 retained = retains or _tracker.last_backward_retained
-                report = _explain_failure(str(error), outputs, inputs, site, retained=retained)
-            # In the message rather than in a note, which str() and older notebooks do not show.
-            error.args = (f"{error}\n\n{report}",)
+                _attach(error, _explain_failure(str(error), outputs, inputs, site, retained=retained))
         raise
     finally:
         # A gradient that is itself differentiated is part of the forward, and ends no iteration.
@@ -162,6 +174,21 @@ def _around_backward(
     if _tracker.inspector and _autograd_is_idle():
         _warn_of_silent_changes(_tracker.inspector)
     return result
+
+
+def _needs_report(error: RuntimeError) -> bool:
+    message = str(error)
+    return (OVERWRITTEN in message or FREED in message) and HEADING not in message
+
+
+def _attach(error: RuntimeError, report: str) -> None:
+    # In the message rather than in a note, which str() and older notebooks do not show.
+    error.args = (f"{str(error).rstrip()}\n\n{report}",)
+
+
+def _publish(findings: list[Finding], *, first: bool) -> None:
+    for report in tuple(_reports):
+        report.add(findings, first=first)
 
 
 def _autograd_is_idle() -> bool:
@@ -179,8 +206,7 @@ def _explain_failure(
             findings += silent_findings([c for c in _tracker.inspector.take_changes() if c.saved.history not in raised])
     except Exception as problem:  # the user's error must survive a fault of ours
         return f"{HEADING} cannot find the cause, as the search itself failed with {problem!r}"
-    for report in tuple(_reports):
-        report.add(findings, first=True)
+    _publish(findings, first=True)
     pairs = list(dict.fromkeys((other.saved_at, other.overwritten_at) for other in findings))[1:]
     lines = [f"  also: saved at {saver or '?'}, overwritten at {writer or '?'}" for saver, writer in pairs]
     more = [f"  and {len(lines) - _OTHERS_SHOWN} more"] if len(lines) > _OTHERS_SHOWN else []
@@ -192,10 +218,8 @@ def _warn_of_silent_changes(inspector: Inspector) -> None:
         return
     with DisableTorchFunction():
         findings = silent_findings(changes)
-    reports = tuple(_reports)
-    for report in reports:
-        report.add(findings, first=False)
-    if not any(report.announce for report in reports):
+    _publish(findings, first=False)
+    if not any(report.announce for report in tuple(_reports)):
         for finding in findings:
             file, line = finding.overwritten_at or finding.saved_at or ("<unknown>", 0)
             warnings.warn_explicit(str(finding), RuntimeWarning, file, line)

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -74,3 +75,22 @@ class Snapshot:
         """Blames the write, or nobody, if the contents have changed since the last look."""
         if not self.changed and self.differs_from(self.region):
             self.changed, self.culprit = True, write
+
+
+class Snapshots:
+    """A weak set that one thread may go through while another adds to it."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._by_id[id(snapshot)] = snapshot
+
+    def discard(self, snapshot: Snapshot) -> None:
+        self._by_id.pop(id(snapshot), None)
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return (snapshot for reference in self._by_id.valuerefs() if (snapshot := reference()))
+
+    def __len__(self) -> int:
+        return len(self._by_id)

@@ -52,6 +52,12 @@ class Statement:
                 names.update(holder.name for holder in found)
         return found
 
+    def reads(self) -> set[str]:
+        """The variables, attributes and items that the statement reads."""
+        updated = [self.node.target] if isinstance(self.node, ast.AugAssign) else []
+        loaded = [node for node in ast.walk(self.node) if isinstance(getattr(node, "ctx", None), ast.Load)]
+        return set(map(ast.unparse, [*updated, *loaded]))
+
     def shares_loop_with(self, site: Site) -> bool:
         loops = [node for node in self.enclosing if isinstance(node, (ast.For, ast.While))]
         return any(_spans(loop, place.line) for loop in loops for place in site.stack if place.file == self.place.file)
@@ -90,18 +96,6 @@ def statement_at(place: Place | None) -> Statement | None:
 
 def statements_of(site: Site) -> list[Statement]:
     return [statement for place in site.stack if (statement := statement_at(place))]
-
-
-def expressions_read(site: Site) -> dict[str, Place]:
-    """The variables, attributes and items that the site's statements read, each with the outermost line that does."""
-    found = {}
-    for statement in statements_of(site):
-        if isinstance(statement.node, ast.AugAssign):
-            found[ast.unparse(statement.node.target)] = statement.place
-        for node in ast.walk(statement.node):
-            if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Load):
-                found[ast.unparse(node)] = statement.place
-    return found
 
 
 @functools.lru_cache(maxsize=8)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .deep import Inspector
 from .graph import is_opaque
+from .overwrites import DECLARED
 from .records import CALL, Call, Node, Operand, Write, history_of, is_weight, tensors_in, tick
 from .sites import Place, Site, current_site
 
+_owners = vars(torch._C.TensorBase)["_use_count"]
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # Frequent calls that write nothing and make no node. `backward` has a hook of its own.
 _HARMLESS = frozenset(
@@ -56,7 +58,7 @@ class Tracker(TorchFunctionMode):
         # Autograd sets a property while it holds a view's lock, and a look at that view would hang.
         if op in _HARMLESS or (op == "__set__" and func != _SET_DATA) or not self.recording or is_compiling():
             return func(*args, **kwargs)
-        return self.observe(func, op, args, kwargs)
+        return self.observe(func, op.partition(".")[0], args, kwargs)  # without the overload's name
 
     def on_this_thread(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self in _get_current_function_mode_stack() else self
@@ -78,6 +80,7 @@ class Tracker(TorchFunctionMode):
                 self.settle_functions(inputs)
             before = _versions(inputs)
             prior = inspector.before_call(func, op, inputs) if inspector else None
+            owners = list(map(_owners, inputs))
         first_number = _get_sequence_nr()
         result = func(*args, **kwargs)
         numbers = range(first_number, _get_sequence_nr())
@@ -96,9 +99,14 @@ class Tracker(TorchFunctionMode):
                     weight, view = is_weight(tensor), tensor._is_view()
                     self._log(tensor, Write(time, site, op, old, new, weight, bool(numbers), view, keyword))
             call = Call(time, site, op, self.backwards, numbers)
-            nodes = _label_nodes(call, inputs, written, tensors_in((result,))) if numbers else []
+            outputs = tensors_in((result,))
+            nodes = _label_nodes(call, outputs, written) if numbers else []
+            gained = []
+            if any(map(is_opaque, nodes)):
+                gained = [(tensor, _owners(tensor) - count) for tensor, count in zip(inputs, owners, strict=True)]
+                call.operands = _operands(outputs, gained)
             if inspector and prior:
-                inspector.after_call(prior, call, inputs, nodes)
+                inspector.after_call(prior, call, inputs, nodes, gained)
         return result
 
     def start_function(self, ctx: Node) -> None:
@@ -123,12 +131,12 @@ class Tracker(TorchFunctionMode):
                 if self.inspector:
                     self.inspector.after_function(ctx, call)
 
-    def mark_dirty(self, values: tuple[object, ...]) -> None:
-        """Records the write that a custom Function declares, which its own kernel may have made."""
+    def declare_write(self, values: Iterable[object]) -> None:
+        """Records a write that a custom Function or compiled code announces, as its own kernel makes it."""
         with DisableTorchFunction():
             tensors = tensors_in(values)
             for tensor, version in zip(tensors, _versions(tensors), strict=True):
-                write = Write(tick(), current_site(), "mark_dirty", version, version + 1, is_weight(tensor), True)
+                write = Write(tick(), current_site(), DECLARED, version, version + 1, is_weight(tensor))
                 self._log(tensor, write)
 
     def _log(self, tensor: torch.Tensor, write: Write) -> None:
@@ -145,9 +153,7 @@ def _versions(tensors: list[torch.Tensor]) -> list[int]:
         return [-1 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def _label_nodes(
-    call: Call, inputs: list[torch.Tensor], written: list[torch.Tensor], outputs: list[torch.Tensor]
-) -> list[Node]:
+def _label_nodes(call: Call, outputs: list[torch.Tensor], written: list[torch.Tensor]) -> list[Node]:
     """Labels the last nodes that the call made. Those behind them are matched by number when someone asks."""
     nodes = []
     # A write through a view gives the new node to the view's base.
@@ -159,11 +165,11 @@ def _label_nodes(
         if node is not None and node._sequence_nr() in call.sequence_numbers and CALL not in node.metadata:
             node.metadata[CALL] = call
             nodes.append(node)
-    if any(map(is_opaque, nodes)):
-        call.operands = tuple(
-            Operand(history_of(tensor), tuple(tensor.shape), is_output)
-            for tensors, is_output in ((outputs, True), (inputs, False))
-            for tensor in tensors
-            if not tensor.is_nested
-        )
     return nodes
+
+
+def _operands(outputs: list[torch.Tensor], gained: list[tuple[torch.Tensor, int]]) -> tuple[Operand, ...]:
+    entries = [(tensor, True, 0) for tensor in outputs] + [(tensor, False, count) for tensor, count in gained]
+    return tuple(
+        Operand(history_of(t), tuple(t.shape), is_output, count) for t, is_output, count in entries if not t.is_nested
+    )
