@@ -12,11 +12,14 @@ from fused_residual.bench.cases import Case
 SHORT = (
     "sizes-*-train-2p1[68]",
     "sizes-*-train-2p2[024]",
+    "sizes-*-fp32-*-inference-2p20",
     "chain-*-64",
     "chain-*-4096",
     "activations-relu-*-2p20",
     "norm-bn+tanh-fp32-contiguous-*-16x128x28x28",
     "models-pinn",
+    "models-tanh_unet",
+    "models-darknet",
     "depth-mlp-[48]_blocks",
     "depth-mlp-16_blocks",
 )
@@ -26,7 +29,6 @@ SHORT_ON_GPU = (
     "sizes-*-train-2p2[68]",
     "activations-*-2p26",
     "norm-bn+silu-*-32x64x56x56",
-    "models-darknet",
 )
 SHORT_SHOWCASE = "sizes-tanh-fp32-contiguous-train-2p20"
 SHORT_VARIANTS = ("eager", "torch.compile", "fused", "fused inplace")
@@ -52,7 +54,7 @@ def short_suite(gpu: bool) -> list[Case]:
 
 
 def _trimmed(case: Case) -> Case:
-    if case.section == "sizes" and case.id != SHORT_SHOWCASE:
+    if case.section == "sizes" and case.phase == "train" and case.id != SHORT_SHOWCASE:
         return dataclasses.replace(case, variants=[way for way in case.variants if way.name in SHORT_VARIANTS])
     if case.phase == "step":  # compiling a model takes longer than all the rest of its case
         return dataclasses.replace(case, variants=[way for way in case.variants if not way.uses_compile])

@@ -7,7 +7,7 @@ from typing import Any
 
 from fused_residual.bench import variants as ways
 from fused_residual.bench.cases import Case, Operand
-from fused_residual.bench.operations import activation_case, norm_case, size_tag
+from fused_residual.bench.operations import activation_case, norm_case, size_tag, summation_tolerance
 
 FORCED_AVX2 = "avx2_forced"
 IMAGES = (8, 24, 31, 37)
@@ -49,6 +49,8 @@ CPU_PICTURES: dict[str, Input] = {
 def _renamed(case: Case, label: str, spec: Input) -> Case:
     x, residual, changes = spec
     name = f"{case.operation}-{label}" + (f"-{size_tag(x.shape)}" if len(x.shape) > 1 else "")
+    if residual and residual.elements < x.elements:  # its gradient is a sum
+        changes = changes | {"tolerance": max(case.tolerance, summation_tolerance(x, residual.elements))}
     return dataclasses.replace(
         case, name=name, operands=(x, residual or x), memory_passes=0, add_floor=False, **changes
     )

@@ -10,6 +10,7 @@ ENVIRONMENT = {
     "cpu": "Example CPU",
     "instruction_set": "AVX2",
     "threads": 2,
+    "huge_pages": "madvise",
     "system": "Linux x86_64",
     "python": "3.12.0",
     "torch": "2.13.0",

@@ -37,11 +37,15 @@ def test_a_faster_ratio_is_listed_and_passes(compare):
 
 @pytest.mark.parametrize(
     "new",
-    [case(fused=6, eager=30, compiled=24), case(fused=2.1), case(fused=[2, 4, 4])],
+    [case(fused=6, eager=30, compiled=24), case(fused=2.1), case(fused=[2, 2.2, 4])],
     ids=["slower machine", "under the threshold", "passes overlap"],
 )
 def test_noise_is_not_a_change(compare, new):
     assert compare(run(case()), run(new))[:2] == (0, "1 rows compared: 0 worse, 0 better\n")
+
+
+def test_one_disturbed_pass_does_not_hide_a_regression(compare):
+    assert compare(run(case(fused=[2, 2, 9])), run(case(fused=5)))[0] == 1
 
 
 def test_the_threshold_can_be_lowered(compare):

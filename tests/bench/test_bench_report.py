@@ -131,6 +131,14 @@ def test_charts_of_an_earlier_run_do_not_linger(report, tmp_path):
     assert results.load(tmp_path).cases[0].section == "chain"
 
 
+def test_a_damaged_run_is_replaced_and_a_busy_machine_is_named(tmp_path):
+    disturbed = case(section="chain")
+    disturbed.other_load = 0.5
+    (tmp_path / results.FILE_NAME).write_text(results.dumps(run(case()))[:100])
+    publish.write_report(run(disturbed, case(64, section="chain")), tmp_path)
+    assert "1 of 2 cases were timed, so those times are unreliable" in (tmp_path / "report.md").read_text("utf-8")
+
+
 def test_files_of_the_user_are_not_overwritten(tmp_path):
     (tmp_path / "report.md").write_text("my thesis")
     with pytest.raises(BenchError, match=r"holds report\.md but no earlier run"):

@@ -93,7 +93,7 @@ class Case:
     expanded_gradient: bool = False
     threads: int | None = None
     tolerance: float = 0.0
-    """Relative error allowed on top of the usual limit, where one rounding can flip a ReLU or grow with depth."""
+    """Relative error allowed on top of the usual limit, where rounding can flip a ReLU or builds up."""
 
     @property
     def id(self) -> str:

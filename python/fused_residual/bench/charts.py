@@ -66,23 +66,32 @@ def _panels(count: int, title: str, height: float = 3.8, sharey: bool = False) -
     return figure, figure.subplots(1, count, squeeze=False, sharey=sharey)[0]
 
 
-def _lines(axes: Axes, rows: pd.DataFrame, x: str, y: str) -> None:
-    for variant, (colour, marker) in SERIES.items():
-        points = rows[rows.variant == variant].dropna(subset=y).sort_values(x)
-        if len(points) > 1 or (len(points) == 1 and rows[x].nunique() == 1):
-            axes.plot(points[x], points[y], color=colour, marker=marker, markersize=4, label=variant)
-    axes.set_xscale("log", base=2)
-    axes.grid(axis="y", alpha=0.25)
+def _grouped_bars(axes: Axes, heights: pd.DataFrame, label: Callable[[float], str] | None = None) -> None:
+    """One group for each row of `heights`, and in it one bar for each column."""
+    variants = [variant for variant in SERIES if variant in heights]
+    width = 0.84 / len(variants)
+    for offset, variant in enumerate(variants):
+        column = heights[variant].reset_index(drop=True).dropna()
+        places = column.index + width * (offset - (len(variants) - 1) / 2)
+        bars = axes.bar(places, column, 0.92 * width, color=SERIES[variant][0], label=variant)
+        if label:
+            axes.bar_label(bars, fmt=label)
+    axes.set_xticks(range(len(heights)), heights.index)
 
 
 def _by_size(axes: Axes, rows: pd.DataFrame, y: str) -> None:
-    _lines(axes, rows, "elements", y)
+    for variant, (colour, marker) in SERIES.items():
+        points = rows[rows.variant == variant].dropna(subset=y).sort_values("elements")
+        if len(points) >= min(2, rows.elements.nunique()):
+            axes.plot(points.elements, points[y], color=colour, marker=marker, markersize=4, label=variant)
+    axes.set_xscale("log", base=2)
+    axes.grid(axis="y", alpha=0.25)
     axes.xaxis.set_major_formatter(lambda n, _: "2" + str(int(n).bit_length() - 1).translate(SUPERSCRIPTS))
     axes.set_xlabel("elements")
 
 
 def _sizes(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame[(frame.section == "sizes") & (frame.phase == "train") & ~frame.variant.isin(["fused compact"])]
+    return frame[(frame.section == "sizes") & (frame.phase == "train") & (frame.variant != "fused compact")]
 
 
 def _by_size_and_dtype(frame: pd.DataFrame, y: str, title: str, percent: bool) -> Figure | None:
@@ -141,11 +150,10 @@ def memory_by_depth(frame: pd.DataFrame, machine: str) -> Figure | None:
     rows = frame[frame.section == "depth"]
     if rows.empty:
         return None
-    figure, panels = _panels(2, f"Residual tanh MLP, one training step; equal lines hide one another ({machine})")
+    figure, panels = _panels(2, f"Residual tanh MLP, one training step ({machine})")
     for axes, column, title in zip(panels, ("kept_bytes", "peak_bytes"), ("kept for backward", "peak"), strict=True):
-        _lines(axes, rows.assign(mebibytes=rows[column] / 2**20), "depth", "mebibytes")
-        axes.set(title=title, xscale="linear", xlabel="blocks", ylabel="MiB", xticks=rows.depth.unique())
-        axes.set_ylim(bottom=0)
+        _grouped_bars(axes, rows.pivot_table(column, "depth", "variant") / 2**20)
+        axes.set(title=title, xlabel="blocks", ylabel="MiB")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(SERIES))
     return figure
 
@@ -163,19 +171,13 @@ def headline(frame: pd.DataFrame, machine: str) -> Figure | None:
     left.yaxis.set_major_formatter(lambda value, _: f"{value:g}×")
     left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=4)
 
-    names = {"tanh": "tanh + add", "relu": "relu + add", "bn+tanh": "BatchNorm + tanh + add"}
-    series = ["eager", "torch.compile", "fused", "fused compact"]
+    names = {"tanh": "tanh + add", "relu": "relu + add", "bn+tanh": "BatchNorm +\ntanh + add"}
     rows = frame[frame.section.isin(["sizes", "activations", "norm"]) & frame.operation.isin(list(names))]
+    rows = rows[rows.variant.isin(["eager", "torch.compile", "fused", "fused compact"])].sort_values("elements")
     # The largest case, in which per-channel statistics weigh least.
-    kept = rows.sort_values("elements").groupby(["variant", "operation"]).kept_per_element.last().dropna()
-    operations = [operation for operation in names if ("eager", operation) in kept]
-    for offset, variant in enumerate(series):
-        measured = [operation for operation in operations if (variant, operation) in kept]
-        if measured:
-            places = [operations.index(operation) + 0.2 * (offset - 1.5) for operation in measured]
-            heights = [kept[variant, operation] for operation in measured]
-            right.bar_label(right.bar(places, heights, 0.19, color=SERIES[variant][0], label=variant), fmt="%.3g")
-    right.set_xticks(range(len(operations)), [names[operation] for operation in operations])
+    kept = rows.pivot_table("kept_per_element", "operation", "variant", aggfunc="last")
+    kept = kept.reindex(list(names)).dropna(how="all").rename(index=names)
+    _grouped_bars(right, kept, lambda count: "1/8" if count == 0.125 else f"{count:.3g}")
     right.set_title("Bytes kept for backward, per element")
     right.margins(y=0.1)
     right.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=4)

@@ -1,6 +1,5 @@
 """Finds what changed between two runs. It compares ratios, because times differ with the machine and its load."""
 
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from .results import CaseResult, Run, VariantResult
 
 DEFAULT_THRESHOLD = 0.15
 MEMORY_THRESHOLD = 0.02
-COMPARED_SETTINGS = ("device", "instruction_set", "threads", "torch")
+COMPARED_SETTINGS = ("device", "instruction_set", "threads", "huge_pages", "torch")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,9 @@ def compare_runs(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD) -> Co
         for name in COMPARED_SETTINGS
         if getattr(old.environment, name) != getattr(new.environment, name)
     ]
-    for age, rows in (("old", old_rows), ("new", new_rows)):
+    for age, run, rows in (("old", old, old_rows), ("new", new, new_rows)):
+        if run.warning:
+            notes.append(f"{age} run: {run.warning}")
         if len(rows) > len(shared):
             notes.append(f"rows found only in the {age} run: {len(rows) - len(shared)}")
     changes = [change for key in shared for change in _changes(*old_rows[key], *new_rows[key], threshold)]
@@ -70,11 +71,11 @@ def _changes(
     if old_base is None or new_base is None:
         old_base, new_base, against = ratios.fastest(old_case, "eager"), ratios.fastest(new_case, "eager"), "eager"
     assert old_base is not None and new_base is not None
-    before, after = ratios.speedups(old, old_base), ratios.speedups(new, new_base)
-    # Beyond the noise: every pass of one run beats every pass of the other, by more than the threshold.
-    worse = max(after) * (1 + threshold) < min(before)
-    if worse or max(before) * (1 + threshold) < min(after):
-        yield Change(worse, f"{row}: {statistics.median(before):.2f}x -> {statistics.median(after):.2f}x {against}")
+    before, after = ratios.quartiles(ratios.speedups(old, old_base)), ratios.quartiles(ratios.speedups(new, new_base))
+    # Beyond the noise: the middle halves of the two runs' passes lie more than the threshold apart.
+    worse = after.q3 * (1 + threshold) < before.q1
+    if worse or before.q3 * (1 + threshold) < after.q1:
+        yield Change(worse, f"{row}: {before.median:.2f}x -> {after.median:.2f}x {against}")
     for name in ("kept_bytes", "peak_bytes"):
         was, now = getattr(old, name), getattr(new, name)
         if was is not None and now is not None and abs(now - was) > MEMORY_THRESHOLD * was:

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.metadata
+import os
 import platform
 import re
 import subprocess
@@ -40,6 +41,7 @@ def describe(device: torch.device, suite: str) -> Environment:
         cpu=cpu,
         instruction_set=torch.backends.cpu.get_cpu_capability(),
         threads=torch.get_num_threads(),
+        huge_pages=_huge_pages(),
         system=f"{platform.system()} {platform.machine()}",
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -56,10 +58,18 @@ def machine_slug(environment: Environment) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", name.lower())))
 
 
+def _find_in_file(path: str, pattern: str) -> str | None:
+    match = re.search(pattern, Path(path).read_text(), re.MULTILINE) if Path(path).exists() else None
+    return match[1].strip() if match else None
+
+
 def _cpu_model() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    match = re.search(r"^model name\s*:\s*(.+)$", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
-    return match[1].strip() if match else platform.processor() or platform.machine()
+    return _find_in_file("/proc/cpuinfo", r"^model name\s*:(.+)$") or platform.processor() or platform.machine()
+
+
+def _huge_pages() -> str:
+    policy = _find_in_file("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]") or "unknown"
+    return policy + (", THP_MEM_ALLOC_ENABLE=1" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else "")
 
 
 def _package_version() -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import statistics
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.exc import InductorError
 from tqdm import tqdm
 
-from . import BenchError, memory, timing
+from . import BenchError, memory, ratios, timing
 from .cases import Case
 from .checking import Reference
 from .floors import floors
@@ -88,11 +88,21 @@ def measure(
         by_name = {variant.name: variant for variant in result.variants}
         blocks = timing.interleave(timeables, settings.device, settings.passes, settings.seconds_per_pass)
         total = settings.passes * len(timeables)
+        start, used_by_others = time.perf_counter(), _cpu_seconds_of_others()
         for name, samples in tqdm(blocks, f"timing   {case.id}", total, disable=not settings.progress):
             by_name[name].passes.append(_summarise(samples))
             on_samples(name, samples)
             gc.collect(0)
+        # The system counts CPU time in ticks, too coarse for a short spell.
+        if (elapsed := time.perf_counter() - start) > 0.25:
+            load = (_cpu_seconds_of_others() - used_by_others) / elapsed / (os.cpu_count() or 1)
+            result.other_load = round(max(0.0, load), 2)
     return result
+
+
+def _cpu_seconds_of_others() -> float:
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - time.process_time()
 
 
 @contextlib.contextmanager
@@ -141,8 +151,7 @@ def _examine(workload: Workload, reference: Reference) -> VariantResult:
 
 
 def _summarise(samples: list[float]) -> Pass:
-    quartiles = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
-    q1, median, q3 = map(_rounded, quartiles)
+    q1, median, q3 = map(_rounded, ratios.quartiles(samples))
     return Pass(q1, median, q3, len(samples))
 
 

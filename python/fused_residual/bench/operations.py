@@ -1,6 +1,9 @@
 """Cases that time a single operation."""
 
+import math
 from collections.abc import Sequence
+
+import torch
 
 from . import variants as ways
 from .cases import DTYPE_TAGS, Case, Operand, Variant
@@ -14,6 +17,11 @@ def size_tag(shape: tuple[int, ...]) -> str:
     if len(shape) == 1 and shape[0].bit_count() == 1:
         return f"2p{shape[0].bit_length() - 1}"
     return "x".join(map(str, shape))
+
+
+def summation_tolerance(x: Operand, sums: int) -> float:
+    """The rounding of `sums` running sums over x. Inductor adds term by term, where eager's cascade loses less."""
+    return torch.finfo(torch.promote_types(x.torch_dtype, torch.float32)).eps * math.sqrt(x.elements / sums)
 
 
 def _name(operation: str, x: Operand, phase: Phase) -> str:
@@ -31,7 +39,7 @@ def activation_case(
 def norm_case(section: str, activation: str, x: Operand, variants: Sequence[Variant], phase: Phase = "train") -> Case:
     operation = f"bn+{activation}"
     passes = 9 if phase == "train" else 3
-    tolerance = KINK_TOLERANCE if activation in ("relu", "leaky_relu") else 1e-5
+    tolerance = KINK_TOLERANCE if activation in ("relu", "leaky_relu") else summation_tolerance(x, x.shape[1])
     name = _name(operation, x, phase)
     return Case(section, name, operation, (x, x), variants, phase, memory_passes=passes, tolerance=tolerance)
 

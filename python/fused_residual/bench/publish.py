@@ -14,16 +14,13 @@ def prepare_directory(directory: Path) -> None:
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
+        stored = directory / results.FILE_NAME
+        holds_a_run = stored.exists() and results.FORMAT.encode() in stored.read_bytes()
     except OSError as error:
         raise BenchError(f"cannot write a report into {directory}: {error.strerror}") from error
     in_the_way = [name for name in (*TEXT_NAMES, *charts.FILE_NAMES) if (directory / name).exists()]
-    if in_the_way:
-        try:
-            results.load(directory)
-        except BenchError as error:
-            raise BenchError(
-                f"{directory} holds {in_the_way[0]} but no earlier run ({error}); remove it or choose another --out"
-            ) from error
+    if in_the_way and not holds_a_run:
+        raise BenchError(f"{directory} holds {in_the_way[0]} but no earlier run; move it or choose another --out")
 
 
 def write_report(run: results.Run, directory: Path) -> None:

@@ -1,8 +1,19 @@
 """Speed ratios, taken within each pass so that the machine's drift from pass to pass cancels."""
 
 import statistics
+from typing import NamedTuple
 
 from .results import CaseResult, Role, VariantResult
+
+
+class Quartiles(NamedTuple):
+    q1: float
+    median: float
+    q3: float
+
+
+def quartiles(values: list[float]) -> Quartiles:
+    return Quartiles(*(statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3))
 
 
 def seconds(variant: VariantResult) -> float:

@@ -12,7 +12,12 @@ from .tables import table
 
 OWN_SHAPE_PHASES = {"train": "Forward plus backward", "forward": "Forward", "inference": "Inference"}
 OPERATION_SECTIONS = {
-    "sizes": ("tanh(x) + r by size", "Inference, forward, and forward plus backward (“train”). 2p20 is 2^20 elements."),
+    "sizes": (
+        "tanh(x) + r by size",
+        "Inference, forward, and forward plus backward (“train”); 2p20 is 2^20 elements. Each “train” call includes "
+        "the fixed cost of starting a backward pass, which dominates small sizes. On a CPU, page faults dominate from "
+        "about 32 MiB: the fused operation asks for huge pages, as THP_MEM_ALLOC_ENABLE=1 makes all of torch do.",
+    ),
     "layouts": ("Layouts", "Both inputs in the named layout; strided is every other element of the last dimension."),
     "chain": (
         "Small tensors, per operation in a chain",
@@ -37,6 +42,7 @@ def compose(run: Run) -> list[Block]:
     machine = _machine(run.environment)
     blocks = [
         Heading(f"fused-residual on {run.environment.device}", 1),
+        Paragraph(run.warning) if run.warning else None,
         Heading("Which mode to use"),
         Bullets(advice.which_mode(frame)),
         charts.headline(frame, machine),

@@ -17,6 +17,7 @@ VERSION = 1
 FILE_NAME = "results.json"
 ADD_FLOOR = "torch.add floor"
 COPY_FLOOR = "copy floor"
+BUSY_LOAD = 0.2
 
 # "forward" records the graph but stops before backward; "train" is both; "step" adds a model's optimiser update.
 Phase = Literal["inference", "forward", "train", "step"]
@@ -65,6 +66,8 @@ class CaseResult:
     threads: int
     instruction_set: str
     skipped: str | None = None
+    other_load: float | None = None
+    """The share of the machine's CPUs that other processes used while the case was timed."""
     variants: list[VariantResult] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -99,6 +102,7 @@ class Environment:
     cpu: str
     instruction_set: str
     threads: int
+    huge_pages: str
     system: str
     python: str
     torch: str
@@ -114,6 +118,16 @@ class Run:
 
     def __post_init__(self) -> None:
         _require_unique([case.id for case in self.cases])
+
+    @property
+    def warning(self) -> str | None:
+        busy = [case.id for case in self.cases if (case.other_load or 0) > BUSY_LOAD]
+        if not busy:
+            return None
+        return (
+            f"Other processes used over {BUSY_LOAD:.0%} of the CPUs while {len(busy)} of {len(self.cases)} cases were "
+            f"timed, so those times are unreliable: {', '.join(busy[:5])}{', ...' if len(busy) > 5 else ''}"
+        )
 
 
 def dumps(run: Run) -> str:

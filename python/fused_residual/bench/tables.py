@@ -115,7 +115,11 @@ def as_text(cells: pd.DataFrame) -> str:
 
 def every_variant_text(run: Run) -> str:
     cases = to_frame(run).groupby("case", sort=False)
-    return "\n\n".join(f"{case}\n{as_text(table(rows, OPERATION))}" for case, rows in cases)
+    return _joined([f"{case}\n{as_text(table(rows, OPERATION))}" for case, rows in cases], run)
+
+
+def _joined(parts: list[str], run: Run) -> str:
+    return "\n\n".join([*parts, run.warning] if run.warning else parts)
 
 
 def suite_text(run: Run) -> str:
@@ -136,4 +140,4 @@ def suite_text(run: Run) -> str:
     measured = targets.judge(run).query("status != 'not measured'")
     if not measured.empty:
         parts.append(as_text(measured[["status", "measured", "limit", "rows", "target"]]))
-    return "\n\n".join(parts)
+    return _joined(parts, run)

@@ -53,7 +53,8 @@ def _on_cpu() -> Iterator[Target]:
     text = "against the faster peer, 2^16 to 2^24"
     yield Target(f"Smooth activations {text}", f"{rows} and not {RELUS}", "vs_peer", "at least", 2)
     yield Target(f"relu and leaky_relu {text}", f"{rows} and {RELUS}", "vs_peer", "at least", 1.5)
-    yield Target("Time of compact over save", "section == 'activations'", "times_save", "at most", 1.15)
+    compact = f"variant == 'fused compact' and section != 'own' and {USUAL_SIZES}"
+    yield Target("Time of compact over save, 2^16 to 2^24", compact, "times_save", "at most", 1.15)
     yield Target("BatchNorm block against the faster peer, every activation", NORM, "vs_peer", "at least", 2)
     tanh = f"{NORM} and operation == 'bn+tanh' and dtype == 'float32'"
     yield Target("BatchNorm block against the faster peer, float32 tanh", tanh, "vs_peer", "at least", 3)
@@ -73,7 +74,7 @@ def _on_gpu() -> Iterator[Target]:
 def _on_any_device() -> Iterator[Target]:
     inplace = f"{TANH} and variant == 'fused inplace'"
     yield Target("Allocations in place, forward plus backward", inplace, "allocations", "at most", 1, unit="")
-    kept = "section == 'activations' and dtype == 'float32'"
+    kept = "section in ['sizes', 'activations'] and dtype == 'float32'"
     for text, rows, limit in (
         ("relu and leaky_relu", f"{kept} and variant == 'fused' and {RELUS}", 0.125),
         ("compact", f"{kept} and variant == 'fused compact'", 1),

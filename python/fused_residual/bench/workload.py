@@ -1,9 +1,11 @@
 """A case's tensors, and one variant bound to them, ready to be checked, timed and measured."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from .cases import Case, Forward, Variant
 
@@ -62,13 +64,18 @@ class Workload:
     def __init__(self, variant: Variant, inputs: Inputs) -> None:
         self.variant = variant
         self.inputs = inputs
-        self.prepare = inputs.refill
         self._phase = inputs.case.phase
         self.forward, self.parameters = build(variant, inputs.device, inputs.sources[0].dtype)
-        self._leaves = [source for source in inputs.sources if source.requires_grad] + self.parameters
+        self._wanted: list[Any] = []
         self._gradient: Tensor | None = None
         # The rate is tiny so that the weights, and with them the work, stay the same while they are timed.
         self._optimizer = torch.optim.SGD(self.parameters, lr=1e-6) if self._phase == "step" else None
+
+    def prepare(self) -> list[Tensor]:
+        arguments = self.inputs.refill()
+        # Backward stops at these edges, so the refill's own graph nodes are not timed.
+        self._wanted = [*(get_gradient_edge(tensor) for tensor in arguments if tensor.requires_grad), *self.parameters]
+        return arguments
 
     def evaluate(self) -> list[Tensor]:
         """The result, then the gradients of inputs and parameters. Must be called once before `step`."""
@@ -77,7 +84,7 @@ class Workload:
             if not self.inputs.case.differentiates:
                 return [out]
             self._gradient = self.inputs.gradient_like(out)
-            return [out.detach(), *torch.autograd.grad(out, self._leaves, self._gradient)]
+            return [out.detach(), *torch.autograd.grad(out, self._wanted, self._gradient)]
 
     def step(self, arguments: Sequence[Tensor]) -> None:
         """What is timed. Freeing the results is part of it, as it is of a training step."""
@@ -88,4 +95,4 @@ class Workload:
                 self._optimizer.step()
                 self._optimizer.zero_grad()
             elif self._phase == "train":
-                torch.autograd.grad(out, self._leaves, self._gradient)
+                torch.autograd.grad(out, self._wanted, self._gradient)
