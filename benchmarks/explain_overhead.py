@@ -24,12 +24,19 @@ def small_mlp() -> tuple[nn.Module, torch.Tensor]:
     return model, torch.randn(32, 32)
 
 
-def conv_net() -> tuple[nn.Module, torch.Tensor]:
+def conv_net(width: int) -> tuple[nn.Module, torch.Tensor]:
     layers: list[nn.Module] = []
-    for width_in, width_out in ((3, 16), (16, 32), (32, 64)):
+    for width_in, width_out in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
         convolution = nn.Conv2d(width_in, width_out, 3, padding=1)
         layers += [convolution, nn.BatchNorm2d(width_out), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10)), torch.randn(32, 3, 32, 32)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * 4 * 4, 10)), torch.randn(32, 3, 32, 32)
+
+
+MODELS = {  # with the steps in a round
+    "mlp": (small_mlp, 30),
+    "conv16": (lambda: conv_net(16), 5),
+    "conv32": (lambda: conv_net(32), 3),
+}
 
 
 def time_steps(model: nn.Module, batch: torch.Tensor, optimizer: torch.optim.Optimizer, steps: int) -> float:
@@ -46,12 +53,15 @@ def time_steps(model: nn.Module, batch: torch.Tensor, optimizer: torch.optim.Opt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
     warnings.filterwarnings("ignore", message="Anomaly Detection has been enabled")
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, one thread; median over {rounds} rounds of the time relative to plain")
-    for build, steps in ((small_mlp, 30), (conv_net, 3)):
+    for model_name in arguments.models:
+        build, steps = MODELS[model_name]
         for optimizer_type in (torch.optim.SGD, torch.optim.Adam):
             model, batch = build()
             optimizer = optimizer_type(model.parameters(), 1e-4)
@@ -66,7 +76,7 @@ def main() -> None:
                 f"{name} {statistics.median(a / b for a, b in zip(own, plain, strict=True)):.2f}×"
                 for name, own in times.items()
             )
-            label = f"{build.__name__}, {optimizer_type.__name__}"
+            label = f"{model_name}, {optimizer_type.__name__}"
             print(f"{label}: plain {statistics.median(plain) * 1e3:.2f} ms", *ratios, sep=", ")
 
 

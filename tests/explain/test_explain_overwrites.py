@@ -76,6 +76,17 @@ def test_write_before_the_save_is_not_blamed_nor_is_a_later_one():
     check(program, "forward-overwrite")
 
 
+def test_first_write_is_remembered_after_many_more():
+    def program():
+        y = leaf().tanh()  # <- saves
+        torch.neg_(y)  # <- overwrites
+        for _ in range(50):
+            y += 1
+        y.sum().backward()
+
+    check(program, "forward-overwrite", cure="`y = y.clone()`")
+
+
 def test_augmented_assignment_to_a_slice_needs_a_clone():
     def program():
         y = leaf().sigmoid()  # <- saves

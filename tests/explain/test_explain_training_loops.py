@@ -249,6 +249,48 @@ def test_moving_average_buffer_with_history(retain):
     assert "`self.mean = self.mean.detach()`" in carried_finding(program, retain, "self.mean.mul_").cure
 
 
+@either_error
+def test_iterations_written_out_one_by_one(retain):
+    model = Recurrent()
+    opt = sgd(model)
+
+    def step():
+        loss = model.remember(torch.randn(2, 1, 4))
+        loss.backward(retain_graph=retain)
+        opt.step()
+
+    def program():
+        step()
+        step()
+
+    carried_finding(program, retain, "self.state = state")
+
+
+def test_state_that_no_backward_has_passed_through_yet():
+    def program():
+        net, state = mlp(), torch.zeros(1, 4)
+        opt = sgd(net)
+        for x in torch.randn(3, 1, 4):
+            loss = net(x + state).sum()
+            state = net(x)  # <- saves  # <- carries
+            loss.backward()
+            opt.step()  # <- overwrites
+
+    check(program, "carried-state")
+
+
+def test_sum_for_one_final_backward_is_not_carried_state():
+    def program():
+        net, probe, batch, total = mlp(), mlp(), torch.empty(3, 4), 0
+        for _ in range(3):
+            batch.normal_()  # <- overwrites
+            total = total + net(batch).sum()  # <- saves
+            probe(batch).sum().backward()
+        total.backward()
+
+    check(program, "forward-overwrite")
+
+
 def test_detach_that_would_freeze_a_learned_initial_state():
     def program():
         cell, start = nn.GRUCell(4, 4), nn.Parameter(torch.zeros(1, 4))

@@ -69,7 +69,7 @@ def stale_graph(
     if write is None:
         return f"Change the weights only after this backward, or run the forward{forward} again after they change."
     update = f"the update{_at(write.site)}"
-    if write.site.module is not None:
+    if write.site.module and not write.site.library:
         return (
             f"The forward changes this weight each time it runs. Move {update} out of the forward, to just after "
             f"the optimizer's step, or use a copy of the weight (`.clone()`){_at(saved.call.site)}."

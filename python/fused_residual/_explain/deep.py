@@ -82,7 +82,7 @@ class Inspector:
             for snapshot in self._snapshots_of(inputs):
                 snapshot.blame(None)
                 if op == "__set__":  # of `.data`, which swaps the memory rather than writing to it
-                    snapshot.saved.history.writes.append(Write(tick(), current_site(), op))
+                    snapshot.saved.history.add(Write(tick(), current_site(), op))
         elif not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
             return None
         candidates = [Region.of(t) for t in inputs if t.dim() == 1 and not t.requires_grad] if "norm" in op else []

@@ -30,10 +30,16 @@ _CACHE_WRITES = ("__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"
 
 
 class Diagnosis:
-    """The findings for one graph. `backward` is where its backward was called."""
+    """The findings for one graph.
 
-    def __init__(self, graph: Graph, backward: Site = NOWHERE, *, retained: bool = False) -> None:
-        self._graph, self._backward, self._retained = graph, backward, retained
+    `backward` is where its backward was called, `repeated` whether that line has run one before, and `retained`
+    whether this backward or the previous one kept its graph.
+    """
+
+    def __init__(
+        self, graph: Graph, backward: Site = NOWHERE, *, repeated: bool = False, retained: bool = False
+    ) -> None:
+        self._graph, self._backward, self._repeated, self._retained = graph, backward, repeated, retained
 
     def of_error(self, message: str) -> list[Finding]:
         """The cause of torch's error, and then the other overwrites that backward would have met."""
@@ -64,7 +70,8 @@ class Diagnosis:
         node, saved, _, write = overwrite
         graph, names = self._graph, self._names
         owner = names.owner(saved)
-        if handover := carried_handover(graph, node, self._backward):
+        # A sum that a loop builds for a single backward after it is meant to keep its history.
+        if (self._repeated or self._retained) and (handover := carried_handover(graph, node, self._backward)):
             cure = cures.carried_state(handover, names, retained=self._retained)
             return _finding("carried-state", saved, write, names, cure, _carrying_line(handover))
         if _is_weight_update(owner, write):

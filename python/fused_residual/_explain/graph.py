@@ -1,6 +1,7 @@
 """Walks over the autograd graph."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from .sites import NOWHERE
 
 Endpoint = torch.Tensor | GradientEdge
 
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad
 UNSEEN = Call(-1, NOWHERE, "", -1)
+_node_of_edge = operator.itemgetter(0)
 _RAW = "_raw_saved_"
 
 
@@ -20,12 +23,12 @@ def producers(node: Node) -> list[Node]:
     return [producer for producer, _ in node.next_functions if producer is not None]
 
 
-def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]] = producers) -> list[Node]:
-    """The starts, and every node that repeated steps lead to."""
+def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]] | None = None) -> list[Node]:
+    """The starts, and every node that repeated steps lead to: by default, every node behind them."""
     nodes = list(dict.fromkeys(starts))
-    seen = set(nodes)
+    seen = {None, *nodes}
     for node in nodes:
-        for neighbour in step(node):
+        for neighbour in step(node) if step else map(_node_of_edge, node.next_functions):
             if neighbour not in seen:
                 seen.add(neighbour)
                 nodes.append(neighbour)
@@ -62,7 +65,7 @@ def saved_in(node: Node, slot: str) -> list[torch.Tensor]:
 
 
 def leaves(nodes: Iterable[Node]) -> Iterator[torch.Tensor]:
-    return (node.variable for node in nodes if type(node).__name__ == "AccumulateGrad")
+    return (node.variable for node in nodes if type(node) is AccumulateGrad)
 
 
 def _nodes_at(endpoints: Iterable[Endpoint]) -> list[Node]:

@@ -7,7 +7,7 @@ import torch
 
 from .graph import UNSEEN, Graph, leaves, producers, reach
 from .records import Call, Node
-from .sites import Place, Site, fork
+from .sites import Place, Site, fork, within
 from .source import Holder, statement_at, statements_of
 
 Edge = tuple[Node, Node]  # consumer, producer
@@ -25,18 +25,27 @@ def carried_handover(graph: Graph, failing: Node, backward: Site) -> Handover | 
     """Where an earlier iteration hands a tensor to this one: a backward ran in between, and the same code ran again."""
     age = graph.call(failing).backwards_before
     edges = _edges_into(graph, lambda call: call.backwards_before <= age)
-    repeated = {graph.call(node).site.path for node in graph.nodes if graph.call(node).backwards_before > age}
-    ran_again = [node for node in graph.nodes if graph.call(node).site.path in repeated]
-    recurring = set(reach((n for n in ran_again if graph.call(n).backwards_before <= age), graph.consumers))
-    edges = [edge for edge in edges if edge[1] in recurring]
+    calls = {node: graph.call(node) for node in graph.nodes}
+    repeated = {within(call.site, backward) for call in calls.values() if call.backwards_before > age}
+    ran_again = [
+        node
+        for node, call in calls.items()
+        if call.backwards_before <= age
+        and any(
+            Site(call.site.stack[:depth], call.site.library, None) in repeated
+            for depth in range(len(call.site.stack) + 1)
+        )
+    ]
+    recurring = set(reach(ran_again, graph.consumers))
+    edges = [edge for edge in edges if edge[1] in recurring or _used_above_its_making(graph, edge)]
     fatal = _leading_to(graph, failing, edges)
     if not fatal:
         return None
     ordered = [_past_loop_tail(graph, edge, backward) for edge in dict.fromkeys(fatal + edges)]
-    calls = list(dict.fromkeys((graph.call(consumer), graph.call(producer)) for consumer, producer in ordered))
-    sites = {(used.site.path, made.site.path): (used.site, made) for used, made in calls}
+    pairs = [(graph.call(consumer), graph.call(producer)) for consumer, producer in ordered]
+    sites = {(used.site.path, made.site.path): (used.site, made) for used, made in pairs}
     holders = [holder for used, made in sites.values() for holder in _carriers(made, used, backward)]
-    return Handover(calls[0][1], calls[0][0].site.place, list(dict.fromkeys(holders)), _starved(graph, edges))
+    return Handover(pairs[0][1], pairs[0][0].site.place, list(dict.fromkeys(holders)), _starved(graph, edges))
 
 
 def stale_handover(graph: Graph, failing: Node, is_old: Callable[[Node], bool]) -> Handover | None:
@@ -57,6 +66,12 @@ def _edges_into(graph: Graph, is_old: Callable[[Call], bool]) -> list[Edge]:
     new = [node for node in graph.nodes if not is_old(graph.call(node))]
     edges = [(node, producer) for node in new for producer in producers(node)]
     return [edge for edge in edges if graph.call(edge[1]) is not UNSEEN and is_old(graph.call(edge[1]))]
+
+
+def _used_above_its_making(graph: Graph, edge: Edge) -> bool:
+    """Only a loop can bring a tensor to a line above the one that made it."""
+    lines = fork(graph.call(edge[0]).site, graph.call(edge[1]).site)
+    return lines is not None and lines[0].file == lines[1].file and lines[0].line < lines[1].line
 
 
 def _leading_to(graph: Graph, failing: Node, edges: list[Edge]) -> list[Edge]:

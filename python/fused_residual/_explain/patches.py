@@ -121,7 +121,7 @@ def _optimizer_functions() -> list[tuple[ModuleType, str]]:
 
 def _earlier_update(weight: torch.Tensor, module: str) -> Write | None:
     with DisableTorchFunction():
-        writes = reversed(tuple(history_of(weight).writes))
+        writes = reversed(history_of(weight).since(0))
     return next((w for w in writes if w.site.library and w.site.library.file == sys.modules[module].__file__), None)
 
 

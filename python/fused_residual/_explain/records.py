@@ -36,15 +36,22 @@ class Write(NamedTuple):
 
 
 class History:
-    """The latest writes to one storage, through any of its tensors."""
+    """The first and the latest writes to one storage, through any of its tensors."""
 
-    __slots__ = ("__weakref__", "writes")
+    __slots__ = ("__weakref__", "_first", "_latest")
 
     def __init__(self) -> None:
-        self.writes: collections.deque[Write] = collections.deque(maxlen=_WRITES_KEPT)
+        self._first: Write | None = None
+        self._latest: collections.deque[Write] = collections.deque(maxlen=_WRITES_KEPT)
+
+    def add(self, write: Write) -> None:
+        if self._first is None:
+            self._first = write
+        else:
+            self._latest.append(write)
 
     def since(self, time: int) -> list[Write]:
-        return [write for write in tuple(self.writes) if write.time >= time]
+        return [write for write in (self._first, *self._latest) if write and write.time >= time]
 
 
 class Operand(NamedTuple):
@@ -92,9 +99,14 @@ def forget_histories() -> None:
     _histories.clear()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
 def is_weight(tensor: torch.Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, torch.nn.Parameter) or (base.requires_grad and base.is_leaf)
+    base = base_of(tensor)
+    return (base.requires_grad and base.is_leaf) or issubclass(type(base), torch.nn.Parameter)
 
 
 def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from . import patches
 from .deep import Inspector
 from .diagnosis import Diagnosis, not_found, silent_findings
 from .finding import HEADING, Finding
-from .graph import Endpoint, Graph
+from .graph import AccumulateGrad, Endpoint, Graph
 from .overwrites import FREED, OVERWRITTEN, Mismatch, overwrites_in
 from .records import FREED_BY, forget_histories
 from .sites import Site, current_site
@@ -64,6 +64,7 @@ class _Shared:
 def _start_tracking(undo: contextlib.ExitStack) -> None:
     patches.install(_tracker, _around_backward, undo)
     undo.callback(forget_histories)
+    undo.callback(_tracker.backward_lines.clear)
     undo.callback(setattr, _tracker, "recording", False)
     _tracker.recording, _tracker.last_backward_retained = True, False
 
@@ -165,11 +166,12 @@ def _around_backward(
     finally:
         # A gradient that is itself differentiated is part of the forward, and ends no iteration.
         _tracker.backwards += not create_graph or kwargs.get("accumulate_grad", False)
+        _tracker.backward_lines.add(site.place)
         _tracker.last_backward_retained = retains
         if not retain_graph:
             with DisableTorchFunction():
                 for node in Graph(outputs, inputs).nodes:
-                    if node.next_functions:
+                    if type(node) is not AccumulateGrad:
                         node.metadata.setdefault(FREED_BY, site)
     if _tracker.inspector and _autograd_is_idle():
         _warn_of_silent_changes(_tracker.inspector)
@@ -200,7 +202,9 @@ def _explain_failure(
 ) -> str:
     try:
         graph = Graph(outputs, inputs)
-        findings = Diagnosis(graph, site, retained=retained).of_error(message)
+        findings = Diagnosis(graph, site, repeated=site.place in _tracker.backward_lines, retained=retained).of_error(
+            message
+        )
         if _tracker.inspector:
             raised = {overwrite.saved.history for overwrite in overwrites_in(graph)}
             findings += silent_findings([c for c in _tracker.inspector.take_changes() if c.saved.history not in raised])

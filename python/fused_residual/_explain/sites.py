@@ -98,3 +98,13 @@ def current_site() -> Site:
 def fork(first: Site, second: Site) -> tuple[Place, Place] | None:
     """The lines at which the two call stacks part, in the innermost function that both are in."""
     return next(((a, b) for a, b in zip(first.stack[::-1], second.stack[::-1], strict=False) if a != b), None)
+
+
+def within(site: Site, other: Site) -> Site:
+    """The site without its module, and without the callers of the innermost function that both are in."""
+    stack = site.stack
+    for place in other.stack[:0:-1]:
+        if len(stack) < 2 or stack[-1] != place:
+            break
+        stack = stack[:-1]
+    return Site(stack, site.library, None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .sites import Place, Site
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_ASSIGNABLE = (ast.Name, ast.Attribute, ast.Subscript)
 _STORING_METHODS = ("append", "appendleft", "extend", "insert", "add", "push", "put")
 
 
@@ -75,9 +76,12 @@ class Statement:
             match node:
                 case ast.Subscript(value=changed, ctx=ast.Store()) if op == "__setitem__":
                     return ast.unparse(_whole(changed, through_view))
-                case ast.Call(func=ast.Attribute(value=changed, attr=method)) if method == op and op.endswith("_"):
-                    if ast.unparse(changed).split(".")[0] not in ("torch", "nn", "F", "init"):
-                        return ast.unparse(_whole(changed, through_view))
+                case ast.Call(func=ast.Attribute(value=changed, attr=method), args=args) if (
+                    method == op and op.endswith("_")
+                ):
+                    is_function = args and ast.unparse(changed).split(".")[0] in ("torch", "nn", "F", "init")
+                    if isinstance(whole := _whole(args[0] if is_function else changed, through_view), _ASSIGNABLE):
+                        return ast.unparse(whole)
         return None
 
 

@@ -1,6 +1,8 @@
 """The torch function mode that records which line made each graph node and which line wrote to each storage."""
 
 import contextlib
+import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,9 +17,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from .deep import Inspector
 from .graph import is_opaque
 from .overwrites import DECLARED
-from .records import CALL, Call, Node, Operand, Write, history_of, is_weight, tensors_in, tick
-from .sites import Place, Site, current_site
+from .records import CALL, Call, Node, Operand, Write, base_of, history_of, is_weight, tensors_in, tick
+from .sites import Place, Site, current_site, site_of
 
+_version = operator.attrgetter("_version")
 _owners = vars(torch._C.TensorBase)["_use_count"]
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # Frequent calls that write nothing and make no node. `backward` has a hook of its own.
@@ -46,6 +49,7 @@ class Tracker(TorchFunctionMode):
         super().__init__()
         self.recording = False
         self.backwards = 0
+        self.backward_lines: set[Place | None] = set()
         self.last_backward_retained = False
         self.inspector: Inspector | None = None
         self._open = _OpenFunctions()
@@ -88,18 +92,18 @@ class Tracker(TorchFunctionMode):
             after = _versions(inputs)
             if not numbers and after == before and not prior:
                 return result
-            time, site = tick(), current_site()
+            time, site = tick(), site_of(sys._getframe(2))  # past this frame and that of our hook
             if library:
                 site = Site(site.stack, library, site.module)
             written = []
-            keyword = None if not kwargs else "inplace" if kwargs.get("inplace") else "out" if "out" in kwargs else None
-            for tensor, old, new in zip(inputs, before, after, strict=True):
+            for tensor, old, new in zip(inputs, before, after, strict=True) if after != before else ():
                 if old != new:
+                    keyword = "inplace" if kwargs.get("inplace") else "out" if kwargs.get("out") is not None else None
                     written.append(tensor)
                     weight, view = is_weight(tensor), tensor._is_view()
                     self._log(tensor, Write(time, site, op, old, new, weight, bool(numbers), view, keyword))
             call = Call(time, site, op, self.backwards, numbers)
-            outputs = tensors_in((result,))
+            outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
             nodes = _label_nodes(call, outputs, written) if numbers else []
             gained = []
             if any(map(is_opaque, nodes)):
@@ -141,14 +145,14 @@ class Tracker(TorchFunctionMode):
 
     def _log(self, tensor: torch.Tensor, write: Write) -> None:
         history = history_of(tensor)
-        history.writes.append(write)
+        history.add(write)
         if self.inspector:
             self.inspector.after_write(history, write)
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version, tensors))
     except RuntimeError:  # inference tensors have no version
         return [-1 if tensor.is_inference() else tensor._version for tensor in tensors]
 
@@ -157,7 +161,7 @@ def _label_nodes(call: Call, outputs: list[torch.Tensor], written: list[torch.Te
     """Labels the last nodes that the call made. Those behind them are matched by number when someone asks."""
     nodes = []
     # A write through a view gives the new node to the view's base.
-    for tensor in outputs + [tensor if tensor._base is None else tensor._base for tensor in written]:
+    for tensor in outputs + list(map(base_of, written)):
         try:
             node: Node = tensor.grad_fn
         except RuntimeError:  # a view that autograd refuses; the program hears of it if it goes on to use the view
