@@ -132,6 +132,15 @@ def test_numpy_view_of_an_activation():
     assert sys.gettrace() is None
 
 
+def test_result_of_an_in_place_activation_on_a_view():
+    def program():
+        y = nn.Linear(4, 4)(torch.randn(2, 3, 4)).relu_()  # <- saves
+        y.data.sub_(1)  # <- overwrites
+        y.sum().backward()
+
+    check_silent(program)
+
+
 def test_write_through_the_storage():
     def program():
         y = leaf().sigmoid()  # <- saves

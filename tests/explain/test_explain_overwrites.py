@@ -221,6 +221,40 @@ def test_reentrant_checkpoint_is_explained_once():
     assert str(run(program)[1]).count("cure:") == 1
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_add_onto_the_input_of_a_checkpoint(reentrant):
+    def program():
+        x = leaf() * 1
+        y = checkpoint(nn.Linear(4, 4), x, use_reentrant=reentrant)  # <- saves
+        z = checkpoint(nn.Linear(4, 4), y, use_reentrant=reentrant)
+        x += z  # <- overwrites
+        x.sum().backward()
+
+    check(program, "forward-overwrite", tensor="`x`", cure="`x = x + z`")
+
+
+def test_inside_a_function_transform():
+    def program():
+        def loss(x):
+            y = x.tanh()  # <- saves
+            y += 1  # <- overwrites
+            return y.sum()
+
+        torch.func.grad(loss)(torch.randn(3))
+
+    check(program, "forward-overwrite")
+
+
+def test_sparse_tensor():
+    def program():
+        adjacency = torch.eye(3).to_sparse()
+        y = torch.sparse.mm(adjacency, leaf())  # <- saves
+        adjacency.mul_(2)  # <- overwrites
+        y.sum().backward()
+
+    check(program, "forward-overwrite", tensor="`adjacency`")
+
+
 def test_write_in_a_backward_hook():
     def program():
         y = leaf().tanh()  # <- saves

@@ -23,6 +23,7 @@ Hook = Callable[[Any], Any]
 
 _TORCH_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _EXPOSE_MEMORY = ("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage")
+_KEEP_THEIR_RESULT = ("relu", "leaky_relu", "elu", "selu", "celu", "tanh", "sigmoid", "exp", "sqrt")
 _CONVOLUTION_NEEDS = {"weight": 0, "input": 1}  # each is read only for the gradient of the other
 
 
@@ -116,6 +117,7 @@ class Inspector:
             if is_opaque(node):
                 # The node does not show what it saved, but an input that it saved has gained an owner.
                 kept = [t for t, count in gained if count > (t.requires_grad and t.is_leaf and not prior.pins)]
+                kept += inputs[:1] if call.op.removesuffix("_") in _KEEP_THEIR_RESULT else []
                 self._guard(node, call, [(None, "node", t) for t in kept if Region.of(t) not in unread])
             else:
                 self._guard(

@@ -9,8 +9,8 @@ from .finding import Finding, Kind, Row, place_row, site_rows
 from .graph import UNSEEN, Graph
 from .handover import Handover, carried_handover, stale_handover
 from .names import Named, Names
-from .overwrites import FREED, Mismatch, Overwrite, Saved, first_freed, overwrites_in
-from .records import FREED_BY, Node, Write
+from .overwrites import FREED, Mismatch, Overwrite, Saved, checkpoint_input, first_freed, overwrites_in
+from .records import FREED_BY, Call, Node, Write
 from .sites import NOWHERE, Place, Site
 
 _SUMMARIES: dict[Kind, str] = {
@@ -41,14 +41,17 @@ class Diagnosis:
     ) -> None:
         self._graph, self._backward, self._repeated, self._retained = graph, backward, repeated, retained
 
-    def of_error(self, message: str) -> list[Finding]:
+    def of_error(self, message: str, checkpoints: Iterable[Call]) -> list[Finding]:
         """The cause of torch's error, and then the other overwrites that backward would have met."""
         if FREED in message:
             return [self._freed(first_freed(self._graph))]
         mismatch = Mismatch.parse(message)
         overwrites = sorted(overwrites_in(self._graph), key=lambda overwrite: overwrite.mismatch != mismatch)
-        found = self._findings(overwrites)
-        return found if overwrites and overwrites[0].mismatch == mismatch else [not_found(mismatch), *found]
+        if overwrites and overwrites[0].mismatch == mismatch:
+            return self._findings(overwrites)
+        if mismatch and (cause := checkpoint_input(self._graph, checkpoints, mismatch)):
+            return self._findings([cause, *overwrites])
+        return [not_found(mismatch), *self._findings(overwrites)]
 
     def of_graph(self) -> list[Finding]:
         return self._findings(overwrites_in(self._graph))

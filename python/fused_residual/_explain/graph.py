@@ -13,7 +13,7 @@ from .sites import NOWHERE
 
 Endpoint = torch.Tensor | GradientEdge
 
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad
+AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]
 UNSEEN = Call(-1, NOWHERE, "", -1)
 _node_of_edge = operator.itemgetter(0)
 _RAW = "_raw_saved_"

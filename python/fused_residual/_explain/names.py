@@ -4,7 +4,7 @@ import collections
 import gc
 import inspect
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -72,11 +72,12 @@ class Names:
         text = f"{text} in {module}" if module and not site.library else text
         return f"`{owner.name}`, {text}" if owner else text
 
-    def list_learners(self, leaves: Iterable[torch.Tensor]) -> str:
+    def list_learners(self, leaves: list[torch.Tensor]) -> str:
         known = {id(named.tensor): named.name for named in reversed(self._tensors)}
-        names = sorted(f"`{known[id(t)]}`" if id(t) in known else f"a tensor of shape {list(t.shape)}" for t in leaves)
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        return ", ".join(names[:_NAMES_SHOWN]) + more
+        shown = sorted(f"`{known[id(leaf)]}`" for leaf in leaves if id(leaf) in known)[:_NAMES_SHOWN]
+        if not shown:
+            return "the tensors behind it"
+        return ", ".join(shown) + (f" and {len(leaves) - len(shown)} more" if len(leaves) > len(shown) else "")
 
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:
@@ -117,4 +118,4 @@ def _members(module: Module, path: str) -> Iterator[Named]:
 
 
 def _covers(tensor: torch.Tensor, offset: int) -> bool:
-    return tensor.storage_offset() <= offset < tensor.storage_offset() + tensor.numel()
+    return tensor.is_sparse or tensor.storage_offset() <= offset < tensor.storage_offset() + tensor.numel()

@@ -3,13 +3,13 @@
 import ast
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from .graph import Graph, is_opaque, raw_saved, saved_in, saved_slots
-from .records import FREED_BY, Call, History, Node, Operand, Write, history_of
+from .records import FREED_BY, Call, History, Node, Write, history_of
 
 OVERWRITTEN = "modified by an inplace operation"
 FREED = "backward through the graph a second time"
@@ -62,6 +62,16 @@ def overwrites_in(graph: Graph) -> Iterator[Overwrite]:
             yield Overwrite(node, saved, mismatch, _culprit(saved, mismatch))
 
 
+def checkpoint_input(graph: Graph, checkpoints: Iterable[Call], mismatch: Mismatch) -> Overwrite | None:
+    """The overwritten input of a non-reentrant checkpoint, which keeps its inputs outside the graph."""
+    for call in sorted(checkpoints, key=lambda call: -call.time):
+        inside = [node for node in graph.nodes if graph.call(node).time > call.time]
+        saved = _likeliest_operand(call, mismatch)
+        if inside and saved and (write := _culprit(saved, mismatch)) and write.old_version == mismatch.expected:
+            return Overwrite(min(inside, key=lambda node: graph.call(node).time), saved, mismatch, write)
+    return None
+
+
 def first_freed(graph: Graph) -> Node | None:
     """The first node to need tensors that an earlier backward freed."""
     for node in graph.in_running_order():
@@ -82,9 +92,13 @@ def _visible_damage(node: Node, call: Call) -> Iterator[tuple[Saved, Mismatch]]:
 
 
 def _opaque_damage(node: Node, call: Call) -> Iterator[tuple[Saved, Mismatch]]:
-    suspects = [(operand, writes) for operand in call.operands if (writes := operand.history.since(call.time))]
-    if (call.operands and not suspects) or not (mismatch := Mismatch.parse(_probe(node))):
-        return
+    suspects = any(operand.history.since(call.time) for operand in call.operands)
+    if (suspects or not call.operands) and (mismatch := Mismatch.parse(_probe(node))):
+        yield _likeliest_operand(call, mismatch) or Saved(call, History(), mismatch.shape), mismatch
+
+
+def _likeliest_operand(call: Call, mismatch: Mismatch) -> Saved | None:
+    histories = ((operand, operand.history.since(call.time)) for operand in call.operands)
     fits = {
         operand: (
             writes[-1].new_version == mismatch.version,
@@ -94,11 +108,11 @@ def _opaque_damage(node: Node, call: Call) -> Iterator[tuple[Saved, Mismatch]]:
             # An output was saved after the call's own write to it, and an input before.
             operand.is_output != (writes[0].time == call.time and writes[0].new_version > mismatch.expected),
         )
-        for operand, writes in suspects
+        for operand, writes in histories
         if any(write.new_version == mismatch.version for write in writes)
     }
-    operand = max(fits, key=fits.__getitem__, default=Operand(History(), (), False))
-    yield Saved(call, operand.history, mismatch.shape, operand.is_output), mismatch
+    operand = max(fits, key=fits.__getitem__, default=None)
+    return Saved(call, operand.history, mismatch.shape, operand.is_output) if operand else None
 
 
 def _culprit(saved: Saved, mismatch: Mismatch) -> Write | None:

@@ -15,11 +15,14 @@ from torch._C._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+from torch.utils import checkpoint
 
 from .overwrites import BROADCAST, SCRIPTED
 from .records import Write, history_of, tensors_in
 from .tracker import Tracker
 
+# Newer versions of torch add `_impl` to the name.
+_CHECKPOINT_BODY = max(name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator"))
 _FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
 
@@ -63,6 +66,10 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         tracker.declare_write(tensors)
         original(tensors)
 
+    def start_checkpoint(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tracker.start_checkpoint(args)
+        return original(*args, **kwargs)
+
     def broadcast_buffers(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return tracker.observe(original, BROADCAST, args, kwargs)
 
@@ -96,6 +103,7 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         (BackwardCFunction, "__init__", start_function),
         (FunctionCtx, "mark_dirty", mark_dirty),
         (torch._C, "_increment_version", increment_version),
+        (checkpoint, _CHECKPOINT_BODY, start_checkpoint),
         (torch._C.ScriptFunction, "__call__", call_script),
         (torch._C.ScriptMethod, "__call__", call_script),
         (threading.Thread, "_bootstrap_inner", run_thread),

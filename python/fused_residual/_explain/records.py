@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from .sites import Site
 
@@ -79,8 +80,10 @@ _histories: weakref.WeakKeyDictionary[torch.UntypedStorage, History] = weakref.W
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     try:
         return tensor.untyped_storage()
-    except RuntimeError:  # sparse tensors and torch.func's wrappers have none
-        return None
+    except RuntimeError:  # what has no storage may wrap a tensor that has
+        if is_functorch_wrapped_tensor(tensor):
+            return storage_of(get_unwrapped(tensor))
+        return storage_of(tensor._values()) if tensor.is_sparse else None
 
 
 def known_history(tensor: torch.Tensor) -> History | None:

@@ -64,6 +64,7 @@ class _Shared:
 def _start_tracking(undo: contextlib.ExitStack) -> None:
     patches.install(_tracker, _around_backward, undo)
     undo.callback(forget_histories)
+    undo.callback(_tracker.checkpoints.clear)
     undo.callback(_tracker.backward_lines.clear)
     undo.callback(setattr, _tracker, "recording", False)
     _tracker.recording, _tracker.last_backward_retained = True, False
@@ -203,7 +204,7 @@ def _explain_failure(
     try:
         graph = Graph(outputs, inputs)
         findings = Diagnosis(graph, site, repeated=site.place in _tracker.backward_lines, retained=retained).of_error(
-            message
+            message, tuple(_tracker.checkpoints)
         )
         if _tracker.inspector:
             raised = {overwrite.saved.history for overwrite in overwrites_in(graph)}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from .overwrites import Saved
 from .records import Call, Write, history_of, storage_of
@@ -53,7 +54,7 @@ class Region(NamedTuple):
 
 
 def _is_wrapper(tensor: Any) -> bool:
-    return tensor._python_dispatch or torch._is_functional_tensor(tensor)
+    return tensor._python_dispatch or torch._is_functional_tensor(tensor) or is_functorch_wrapped_tensor(tensor)
 
 
 class Snapshot:

@@ -1,5 +1,6 @@
 """The torch function mode that records which line made each graph node and which line wrote to each storage."""
 
+import collections
 import contextlib
 import operator
 import sys
@@ -20,6 +21,7 @@ from .overwrites import DECLARED
 from .records import CALL, Call, Node, Operand, Write, base_of, history_of, is_weight, tensors_in, tick
 from .sites import Place, Site, current_site, site_of
 
+_CHECKPOINTS_KEPT = 256
 _version = operator.attrgetter("_version")
 _owners = vars(torch._C.TensorBase)["_use_count"]
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
@@ -51,6 +53,7 @@ class Tracker(TorchFunctionMode):
         self.backwards = 0
         self.backward_lines: set[Place | None] = set()
         self.last_backward_retained = False
+        self.checkpoints: collections.deque[Call] = collections.deque(maxlen=_CHECKPOINTS_KEPT)
         self.inspector: Inspector | None = None
         self._open = _OpenFunctions()
 
@@ -134,6 +137,11 @@ class Tracker(TorchFunctionMode):
                 ctx.metadata[CALL] = call
                 if self.inspector:
                     self.inspector.after_function(ctx, call)
+
+    def start_checkpoint(self, values: Iterable[object]) -> None:
+        with DisableTorchFunction():
+            operands = _operands([], [(tensor, 0) for tensor in tensors_in(values)])
+        self.checkpoints.append(Call(tick(), current_site(), "checkpoint", self.backwards, operands=operands))
 
     def declare_write(self, values: Iterable[object]) -> None:
         """Records a write that a custom Function or compiled code announces, as its own kernel makes it."""
