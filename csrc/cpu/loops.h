@@ -1,0 +1,131 @@
+// The inner loops, compiled once per instruction set. The including file defines FR_ISA, the namespace that keeps
+// each copy apart, and in it kRegisterBytes and kParts.
+#pragma once
+
+#include "math.h"
+
+namespace fused_residual::cpu::FR_ISA {
+
+template <class StepT, class T>
+void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t count) {
+  using S = Wide<T>;
+  using V = Batch<S>;
+  // Local copies, which the stores below cannot be suspected of changing.
+  const Constants<S> constants = job.constants<S>();
+  const Arrays arrays = given;
+  for (int64_t index = 0; index < count; index += V::kLanes) {
+    Element<V> e;
+    e.in[0] = V::load(static_cast<const T*>(arrays.inputs[0]) + index);
+    FR_UNROLL for (int k = 1; k < StepT::kInputs; ++k) {
+      e.in[k] = V::load(static_cast<const T*>(arrays.inputs[k]), index);
+    }
+    if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = Mask<S>::load(arrays.codes + index / 8);
+    if constexpr (StepT::kCodes == Codes::kReadBytes) e.byte = V::load(arrays.codes + index);
+    StepT::apply(e, constants);
+    if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
+    if constexpr (StepT::kCodes == Codes::kWriteBytes) e.byte.store(arrays.codes + index);
+    FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) {
+      if (arrays.outputs[k]) e.out[k].store(static_cast<T*>(arrays.outputs[k]) + index);
+    }
+  }
+}
+
+template <class From, class To>
+void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
+  using V = Batch<Wide<From>>;
+  const auto convert = [](From value) -> To {
+    if constexpr (std::is_same_v<From, To>) return value;
+    return static_cast<Wide<To>>(static_cast<Wide<From>>(value));
+  };
+  for (int64_t row = 0; row < rows; ++row) {
+    const From* from = static_cast<const From*>(from_grid.data) + row * from_grid.row_stride;
+    To* to = static_cast<To*>(to_grid.data) + row * to_grid.row_stride;
+    const int64_t from_step = from_grid.column_stride, to_step = to_grid.column_stride;
+    if constexpr (std::is_same_v<Wide<From>, Wide<To>>) {
+      if (columns >= V::kLanes && from_step <= 1 && to_step == 1) {
+        const V first = static_cast<Wide<From>>(*from);
+        for (int64_t next = 0; next < columns; next += V::kLanes) {
+          const int64_t column = std::min(next, columns - V::kLanes);
+          if constexpr (std::is_same_v<From, To>) {
+            if (from_step == 1) {
+              __builtin_memcpy(to + column, from + column, V::kLanes * sizeof(To));
+              continue;
+            }
+          }
+          (from_step == 1 ? V::load(from + column) : first).store(to + column);
+        }
+        continue;
+      }
+    }
+    _Pragma("GCC unroll 4") for (int64_t column = 0; column < columns; ++column) {
+      to[column * to_step] = convert(from[column * from_step]);
+    }
+  }
+}
+
+// A row's last batch moves back to end with the row. Lanes that it repeats are stored twice and summed once.
+template <class StepT, class T, bool kByColumn>
+void norm_loop(const NormTile& given) {
+  using S = Wide<T>;
+  using V = Batch<S>;
+  const NormTile tile = given;
+  const V parameter = static_cast<S>(tile.parameter);
+  const int64_t last = tile.width - V::kLanes;
+  const Mask<S> fresh = Mask<S>::from_bits(~0u << (-tile.width & (V::kLanes - 1)));
+  S* const sums[] = {static_cast<S*>(tile.sums[0]), static_cast<S*>(tile.sums[1])};
+  if constexpr (StepT::kSums && kByColumn) {
+    for (S* sum : sums) __builtin_memset(sum, 0, tile.width * sizeof(S));
+  }
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    Pair<V> total{0, 0};
+    for (int64_t next = 0; next < tile.width; next += V::kLanes) {
+      const int64_t column = std::min(next, last), index = row * tile.row_stride + column;
+      V coefficients[StepT::kCoefficients];
+      FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) {
+        const S* values = static_cast<const S*>(tile.coefficients[k]);
+        coefficients[k] = kByColumn ? V::load(values + column) : V(values[row]);
+      }
+      auto result = StepT::apply(V::load(static_cast<const T*>(tile.x) + index),
+                                 V::load(static_cast<const T*>(tile.other), index), coefficients, parameter);
+      if constexpr (StepT::kSums) {
+        if (next > last) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
+        if constexpr (kByColumn) {
+          (V::load(sums[0] + column) + result.first).store(sums[0] + column);
+          (V::load(sums[1] + column) + result.second).store(sums[1] + column);
+        } else {
+          total = total + result;
+        }
+      } else {
+        result.store(static_cast<T*>(tile.out) + index);
+      }
+    }
+    if constexpr (StepT::kSums && !kByColumn) {
+      sums[0][row] = total.first.sum();
+      sums[1][row] = total.second.sum();
+    }
+  }
+}
+
+static ElementwiseKernel find_elementwise(const ElementwiseJob& job) {
+  return visit_step(job.step, job.activation, [&](auto step) {
+    return visit_dtype(job.dtype, [](auto t) { return &elementwise_loop<decltype(step), decltype(t)>; });
+  });
+}
+
+static CopyKernel find_copy(Dtype from, Dtype to) {
+  return visit_dtype(from, [&](auto source) {
+    return visit_dtype(to, [](auto target) { return &copy_loop<decltype(source), decltype(target)>; });
+  });
+}
+
+static NormKernel find_norm(const NormJob& job, NormStep which, bool by_column) {
+  return visit_norm_step(which, job.activation, [&](auto step) {
+    return visit_dtype(job.dtype, [&](auto t) {
+      return by_column ? &norm_loop<decltype(step), decltype(t), true> : &norm_loop<decltype(step), decltype(t), false>;
+    });
+  });
+}
+
+const Kernels kKernels{kName, find_elementwise, find_copy, find_norm};
+
+}  // namespace fused_residual::cpu::FR_ISA

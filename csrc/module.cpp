@@ -1,0 +1,71 @@
+// The Python binding: the operators without the cost of torch.ops, for tensors that override nothing.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "cpu/kernels.h"
+#include "ops/ops.h"
+
+namespace fused_residual {
+namespace {
+
+namespace py = pybind11;
+
+// Whether the call may skip Python's __torch_function__ protocol.
+bool is_direct(py::handle object) {
+  return object.is_none() || (THPVariable_CheckExact(object.ptr()) && !at::impl::torch_function_mode_enabled());
+}
+
+at::Tensor unwrap(py::handle object) { return object.is_none() ? at::Tensor() : THPVariable_Unpack(object.ptr()); }
+
+template <class Work>
+py::object without_gil(Work work) {
+  HANDLE_TH_ERRORS
+  at::Tensor result;
+  {
+    const py::gil_scoped_release released;
+    result = work();
+  }
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+Options options_of(std::string_view activation, double parameter, int target, std::string_view strategy) {
+  HANDLE_TH_ERRORS
+  return parse_options(activation, parameter, static_cast<Target>(target), strategy);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::object call_act_residual(py::handle x, py::handle residual, std::string_view activation, double parameter,
+                             int target, std::string_view strategy) {
+  if (x.is_none() || !is_direct(x) || !is_direct(residual)) return py::none();
+  return without_gil([&, x = unwrap(x), residual = unwrap(residual)] {
+    return act_residual(x, residual, parse_options(activation, parameter, static_cast<Target>(target), strategy));
+  });
+}
+
+py::object call_norm_act_residual(py::handle x, py::handle residual, py::handle weight, py::handle bias,
+                                  py::handle running_mean, py::handle running_var, bool batch_statistics,
+                                  double momentum, double eps, std::string_view activation, double parameter) {
+  for (const py::handle object : {x, residual, weight, bias, running_mean, running_var}) {
+    if (x.is_none() || !is_direct(object)) return py::none();
+  }
+  const BatchNorm norm{unwrap(weight), unwrap(bias), unwrap(running_mean), unwrap(running_var), batch_statistics,
+                       momentum,       eps};
+  return without_gil([&, x = unwrap(x), residual = unwrap(residual)] {
+    return norm_act_residual(x, residual, norm, parse_activation(activation, parameter));
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("act_residual", call_act_residual);
+  m.def("norm_act_residual", call_norm_act_residual);
+  m.def("check_options", [](std::string_view activation, double parameter, int target, std::string_view strategy) {
+    options_of(activation, parameter, target, strategy);
+  });
+  m.def("cpu_instruction_set", [] { return cpu::kernels().name; });
+}
+
+}  // namespace fused_residual

@@ -1,0 +1,54 @@
+#include <ATen/Context.h>
+#include <ATen/ops/batch_norm.h>
+
+#include "../autograd/backward.h"
+#include "ops.h"
+#include "raw.h"
+
+namespace fused_residual {
+namespace {
+
+at::Tensor fuse(const at::Tensor& x, const at::Tensor& residual, const BatchNorm& norm, const Activation& activation) {
+  auto [out, coefficients] = raw::norm_forward(x, residual, norm, activation);
+  if (!needs_gradient({x, norm.weight, norm.bias, residual})) return out;
+  Settings settings{activation};
+  settings.gradient_type = parameter_type_of(x, norm);
+  settings.batch_statistics = norm.batch_statistics;
+  settings.eps = norm.eps;
+  Recorder recorder(kNormActResidualBackward, std::move(settings), {x, norm.weight, norm.bias, residual});
+  recorder.attach_to_new(out);
+  if (needs_gradient({x, norm.weight, norm.bias})) {
+    recorder.save_and_watch(x);
+    recorder.save(coefficients);
+    recorder.save(norm.weight);
+  }
+  return out;
+}
+
+}  // namespace
+
+at::Tensor norm_act_residual(const at::Tensor& x, const at::Tensor& residual, const BatchNorm& norm,
+                             const Activation& activation) {
+  const bool eager = is_running_eagerly() && is_ordinary(x);
+  if (eager) {
+    TORCH_CHECK_VALUE(!norm.batch_statistics || x.dim() < 2 || x.numel() != x.size(1) || x.numel() == 0,
+                      "Expected more than 1 value per channel when training, got input size torch.Size(", x.sizes(),
+                      ")");
+    // Before the running statistics move.
+    if (residual.defined() && is_ordinary(residual)) check_addable(x, residual);
+  }
+  if (!eager || !suits_norm_kernels(x, norm)) {
+    const at::Tensor normed =
+        at::batch_norm(x, norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.batch_statistics,
+                       norm.momentum, norm.eps, at::globalContext().userEnabledCuDNN());
+    return act_residual(normed, residual, {activation});
+  }
+  const at::MemoryFormat format = x.suggest_memory_format();
+  const at::Tensor dense = x.contiguous(format);
+  if (!residual.defined()) return fuse(dense, residual, norm, activation);
+  const bool alike = is_ordinary(residual) && residual.sizes() == x.sizes() && residual.dtype() == x.dtype() &&
+                     residual.is_contiguous(format);
+  return alike ? fuse(dense, residual, norm, activation) : fuse(dense, {}, norm, activation).add(residual);
+}
+
+}  // namespace fused_residual

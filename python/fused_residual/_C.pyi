@@ -1,0 +1,22 @@
+from torch import Tensor
+
+# The two operators return None if an argument is not a plain tensor, or a torch function mode is active.
+def act_residual(
+    x: object, residual: object, activation: str, parameter: float, target: int, strategy: str, /
+) -> Tensor | None: ...
+def norm_act_residual(
+    x: object,
+    residual: object,
+    weight: object,
+    bias: object,
+    running_mean: object,
+    running_var: object,
+    batch_statistics: bool,
+    momentum: float,
+    eps: float,
+    activation: str,
+    parameter: float,
+    /,
+) -> Tensor | None: ...
+def check_options(activation: str, parameter: float, target: int, strategy: str, /) -> None: ...
+def cpu_instruction_set() -> str: ...

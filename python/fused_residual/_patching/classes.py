@@ -1,0 +1,95 @@
+"""The classes that patched modules take on.
+
+A module is patched by changing its class to a subclass, so it stays the same object: its hooks, its parameters and
+every reference to it are untouched.
+"""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _unfused
+from .._activations import find_kernel, module_kernel
+from .._options import NEW, OVER_X, Strategy
+from ..functional import is_fusable_norm, norm_act_residual, run_kernel
+
+_ALWAYS_KEEP_RESULT = {
+    kind.forward for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.Softmin, nn.Softmax2d, nn.LogSoftmax)
+}
+_KEEP_RESULT_IN_PLACE = {kind.forward for kind in (nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.RReLU)}
+_ONE_BIT_KERNELS = ("relu", "leaky_relu")
+
+
+class Patched(nn.Module):
+    stock_class: type[nn.Module]
+    mixin: type["Patched"]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return restore, (self.mixin.__name__, self.stock_class), self.__getstate__()
+
+
+class InplaceSafe(Patched):
+    """An activation whose input and result may both be overwritten."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        target = OVER_X if getattr(self, "inplace", False) else NEW
+        kernel = module_kernel(self)
+        if kernel is None:
+            stock_forward = functools.partial(self.stock_class.forward, self)
+            return _unfused.with_callable(input, None, stock_forward, target, "auto")
+        strategy: Strategy = "auto" if kernel[0] in _ONE_BIT_KERNELS else "save"
+        return run_kernel(input, None, kernel, target, strategy)
+
+
+class FusedSequential(Patched):
+    """Looks for blocks on every call, so it stays right when children are replaced or given hooks."""
+
+    def forward(self, input: Any) -> Any:
+        layers = list(self._modules.values())
+        position = 0
+        while position < len(layers):
+            layer: Any = layers[position]
+            following: Any = layers[position + 1] if position + 1 < len(layers) else None
+            if is_block(layer, following):
+                input = norm_act_residual(input, None, layer, following)
+                position += 2
+            else:
+                input = layer(input)
+                position += 1
+        return input
+
+
+def is_block(first: nn.Module | None, second: nn.Module | None) -> bool:
+    return first is not None and second is not None and is_fusable_norm(first) and find_kernel(second) is not None
+
+
+def keeps_result(module: nn.Module) -> bool:
+    forward = type(module).forward
+    return forward in _ALWAYS_KEEP_RESULT or (forward in _KEEP_RESULT_IN_PLACE and bool(module.inplace))
+
+
+def would_keep_one_bit(module: nn.Module) -> bool:
+    kernel = module_kernel(module)
+    return kernel is not None and kernel[0] in _ONE_BIT_KERNELS and not isinstance(module, Patched)
+
+
+def runs_children_in_order(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.forward is nn.Sequential.forward and getattr(kind, "__iter__", None) is nn.Sequential.__iter__
+
+
+def swap_class(module: nn.Module, mixin: type[Patched]) -> None:
+    module.__class__ = _patched_class(mixin, type(module))
+
+
+def restore(mixin_name: str, stock_class: type[nn.Module]) -> nn.Module:
+    """Pickles of patched models name this function and the mixins, so those names are a stored format."""
+    mixin = {"InplaceSafe": InplaceSafe, "FusedSequential": FusedSequential}[mixin_name]
+    return object.__new__(_patched_class(mixin, stock_class))
+
+
+@functools.cache
+def _patched_class(mixin: type[Patched], stock_class: type[nn.Module]) -> type[nn.Module]:
+    name = ("InplaceSafe" if mixin is InplaceSafe else "Fused") + stock_class.__name__
+    return type(name, (mixin, stock_class), {"stock_class": stock_class, "mixin": mixin, "__module__": __name__})

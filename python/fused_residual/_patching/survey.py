@@ -1,0 +1,49 @@
+"""Watches one forward pass to learn which activations are worth swapping."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .classes import keeps_result, would_keep_one_bit
+from .rehearsal import Rehearsal
+
+
+class _Call(NamedTuple):
+    kept: Tensor  # what stock autograd keeps of this call
+    version: int
+
+
+def worth_swapping(rehearsal: Rehearsal) -> list[nn.Module]:
+    """Those whose kept tensor gets overwritten, and those that alone keep a tensor where one bit would do."""
+    calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+    holders: dict[torch.UntypedStorage, int] = defaultdict(int)
+
+    def note_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> None:
+        kept = result if keeps_result(module) else (*args, *kwargs.values())[0]
+        calls[module].append(_Call(kept, kept._version))
+
+    def note_holder(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            holders[tensor.untyped_storage()] += 1
+        return tensor.detach()
+
+    with rehearsal.leaving_no_trace(), torch.autograd.graph.saved_tensors_hooks(note_holder, lambda tensor: tensor):
+        for module in rehearsal.model.modules():
+            if keeps_result(module) or would_keep_one_bit(module):
+                # Leaving the rehearsal removes the hook.
+                module.register_forward_hook(note_call, prepend=True, with_kwargs=True)
+        for returned in tree_leaves(rehearsal.forward()):
+            if isinstance(returned, Tensor):
+                note_holder(returned)
+
+    def is_worth(module: nn.Module) -> bool:
+        if any(call.kept._version != call.version for call in calls[module]):
+            return True
+        return would_keep_one_bit(module) and any(
+            call.kept.requires_grad and holders[call.kept.untyped_storage()] == 1 for call in calls[module]
+        )
+
+    return list(filter(is_worth, calls))

@@ -1,0 +1,111 @@
+"""The operations as functions. None of them keeps the tensor that it returns."""
+
+from numbers import Number
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from . import _unfused
+from ._activations import Activation, Kernel, find_kernel, must_be_called
+from ._extension import _C
+from ._options import NEW, OVER_RESIDUAL, OVER_X, Inplace, Strategy, check_strategy, target_of
+
+_ops = torch.ops.fused_residual
+_BATCH_NORM_FORWARD = nn.BatchNorm2d.forward
+
+
+def tanh_residual(
+    x: Tensor, residual: Tensor | None, *, inplace: Inplace = False, strategy: Strategy = "auto"
+) -> Tensor:
+    """`tanh(x) + residual`; see `act_residual`."""
+    return act_residual(x, residual, "tanh", inplace=inplace, strategy=strategy)
+
+
+def act_residual(
+    x: Tensor,
+    residual: Tensor | None,
+    activation: Activation,
+    *,
+    inplace: Inplace = False,
+    strategy: Strategy = "auto",
+) -> Tensor:
+    """`activation(x) + residual`, in one pass. The result may be overwritten before backward.
+
+    Args:
+        residual: added with stock broadcasting and type promotion; None for the activation alone.
+        activation: a name such as "silu", or a module. A module with no kernel is called as it is.
+        inplace: False for a new tensor, True to write over `x`, "residual" to write over `residual`.
+        strategy: what backward keeps. "recompute": `x` itself, which must then stay unchanged. "save": a copy.
+            "compact": 1 bit per element for relu and leaky_relu, else an 8-bit derivative. "auto": the least that
+            is exact.
+    """
+    kernel = find_kernel(activation)
+    if kernel is None:
+        assert not isinstance(activation, str)
+        return _unfused.with_callable(x, residual, activation, target_of(inplace), strategy)
+    return run_kernel(x, residual, kernel, target_of(inplace), strategy)
+
+
+def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, target: int, strategy: Strategy) -> Tensor:
+    check_strategy(strategy, target)
+    if not is_dynamo_compiling():
+        result = _C.act_residual(x, residual, kernel[0], kernel[1], target, strategy)
+        if result is not None:
+            return result
+    if is_compiling():
+        return _unfused.with_stock(x, residual, kernel, target, strategy)
+    _check_tensor("x", x)
+    if isinstance(residual, Number) and target != OVER_RESIDUAL:
+        return _unfused.with_stock(x, residual, kernel, target, strategy)
+    if residual is not None:
+        _check_tensor("residual", residual)
+    if target == OVER_RESIDUAL:
+        if residual is None:
+            raise ValueError("inplace='residual' needs a residual")
+        return _ops.act_residual_into_.default(residual, x, *kernel, strategy)
+    operator = _ops.act_residual_ if target == OVER_X else _ops.act_residual
+    return operator.default(x, residual, *kernel, strategy)
+
+
+def norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.Module, activation: Activation) -> Tensor:
+    """`activation(norm(x)) + residual`. With a stock BatchNorm it is one operation, which keeps only `x`.
+
+    Any other `norm` is called as it is. Either way `norm` stays the owner of its parameters and statistics.
+    """
+    kernel = find_kernel(activation)
+    if kernel is not None and is_fusable_norm(norm) and not is_compiling() and type(x) in (Tensor, nn.Parameter):
+        if residual is None or isinstance(residual, Tensor):
+            return _batch_norm_act_residual(x, residual, norm, kernel)  # type: ignore[arg-type]
+        if not isinstance(residual, Number):
+            _check_tensor("residual", residual)
+    return act_residual(norm(x), residual, activation)
+
+
+def is_fusable_norm(norm: nn.Module) -> bool:
+    return getattr(type(norm), "forward", None) is _BATCH_NORM_FORWARD and not must_be_called(norm)
+
+
+def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchNorm2d, kernel: Kernel) -> Tensor:
+    if norm.eps <= 0:  # which torch versions refuse differs
+        return run_kernel(norm(x), residual, kernel, NEW, "auto")
+    norm._check_input_dim(x)
+    tracks = norm.training and norm.track_running_stats
+    mean, variance = (norm.running_mean, norm.running_var) if tracks or not norm.training else (None, None)
+    batches = norm.num_batches_tracked if tracks else None
+    momentum = norm.momentum
+    if momentum is None:
+        momentum = 0.0 if batches is None else 1 / (int(batches) + 1)
+    batch_statistics = norm.training or (mean is None and variance is None)
+    arguments = (x, residual, norm.weight, norm.bias, mean, variance, batch_statistics, momentum, norm.eps, *kernel)
+    result = _C.norm_act_residual(*arguments)
+    if result is None:
+        result = _ops.norm_act_residual.default(*arguments)
+    if batches is not None:
+        batches.add_(1)
+    return result
+
+
+def _check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) and not hasattr(value, "__torch_function__"):
+        raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_GPU)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    # TF32 convolutions would hide float32 differences between a model and its twin.
+    torch.backends.cudnn.allow_tf32 = False

@@ -1,0 +1,19 @@
+// Stands in for csrc/cpu/runtime.cpp, so that the kernels of instruction set CHECKED_ISA run without libtorch.
+#include "../../csrc/cpu/kernels.h"
+#include "backend.h"
+
+namespace fused_residual::cpu {
+
+const Kernels& kernels() { return CHECKED_ISA::kKernels; }
+
+void parallel_for(int64_t count, int64_t, c10::function_ref<void(int64_t, int64_t)> work) {
+  if (count > 1) work(count / 2, count);
+  work(0, count > 1 ? count / 2 : count);
+}
+
+}  // namespace fused_residual::cpu
+
+using namespace fused_residual;
+
+void run_backend(const ElementwiseJob& job) { cpu::run(job); }
+void run_backend(const NormJob& job, Direction direction) { cpu::run(job, direction); }

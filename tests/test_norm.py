@@ -1,0 +1,231 @@
+import copy
+
+import fused_residual as fr
+import pytest
+import torch
+from operations import (
+    STOCK,
+    Stock,
+    assert_agree,
+    assert_no_worse_than_stock,
+    every_activation,
+    inputs,
+    kept_bytes,
+    value_and_gradients,
+)
+from torch import nn
+from torch.testing import assert_close
+
+SHAPES = [
+    (2, 1),
+    (301, 3),
+    (70, 40),
+    (5, 3, 4),
+    (3, 5, 7, 7),
+    (2, 33, 1, 1),
+    (2, 2, 91, 91),
+    (37, 8, 4, 4),
+    (2, 3, 4, 5, 6),
+]
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+LAYOUTS = [(shape, torch.contiguous_format) for shape in SHAPES] + [(s, FORMATS[len(s)]) for s in SHAPES if len(s) > 3]
+in_both_modes = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+
+
+def batch_norm(shape, **options):
+    """With random parameters and statistics, one weight zero and the rest of both signs."""
+    norm = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}[len(shape)](shape[1], **options)
+    with torch.no_grad():
+        for tensor in (norm.weight, norm.bias, norm.running_mean):
+            if tensor is not None:
+                tensor.normal_()
+        if norm.running_var is not None:
+            norm.running_var.uniform_(0.5, 2)
+        if norm.weight is not None:
+            norm.weight[1:2] = 0
+    return norm
+
+
+def twins(norm, name="silu"):
+    return fr.FusedNormActResidual(norm, STOCK[name]), Stock(STOCK[name], copy.deepcopy(norm))
+
+
+def assert_same_behaviour(ours, stock, *arguments):
+    assert_agree(ours, stock, *arguments)
+    assert_close(ours.norm.state_dict(), stock.norm.state_dict())
+
+
+@every_activation
+@in_both_modes
+@pytest.mark.parametrize(("shape", "memory_format"), LAYOUTS, ids=str)
+def test_matches_stock(device, name, training, shape, memory_format):
+    ours, stock = twins(batch_norm(shape).to(device, torch.float64).train(training), name)
+    x, residual = (tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, shape=shape))
+    assert_same_behaviour(ours, stock, x, residual)
+    out = ours(x, residual)
+    assert out.grad_fn.name() == "NormActResidualBackward"
+    assert out.is_contiguous(memory_format=memory_format)
+
+
+@every_activation
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "parameter_dtype"),
+    [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16, torch.float32), (torch.bfloat16,) * 2],
+    ids=str,
+)
+def test_errors_are_no_worse_than_stock(device, name, memory_format, dtype, parameter_dtype):
+    shape = (6, 37, 9, 11)
+    ours, stock = twins(batch_norm(shape).to(device, parameter_dtype), name)
+    exact = copy.deepcopy(stock).double()
+    x, residual = (tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, dtype, shape))
+    assert_no_worse_than_stock(
+        [*value_and_gradients(ours, x, residual), ours.norm.running_mean, ours.norm.running_var],
+        [*value_and_gradients(stock, x, residual), stock.norm.running_mean, stock.norm.running_var],
+        [*value_and_gradients(exact, x.double(), residual.double()), exact.norm.running_mean, exact.norm.running_var],
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"momentum": None}, {"momentum": 0.7, "eps": 0.1}, {"affine": False}, {"track_running_stats": False}],
+    ids=str,
+)
+def test_options_over_several_steps(device, options):
+    ours, stock = twins(batch_norm((4, 3, 5), **options).to(device, torch.float64))
+    for training in (True, True, False, True):
+        assert_same_behaviour(ours.train(training), stock.train(training), *inputs(device))
+
+
+def test_statistics_frozen_by_switching_tracking_off(device):
+    norm = batch_norm((4, 3, 5)).to(device, torch.float64)
+    norm.track_running_stats = False
+    assert_same_behaviour(*twins(norm), *inputs(device))
+
+
+@in_both_modes
+@pytest.mark.parametrize("frozen", [["weight"], ["bias"], ["weight", "bias"], ["x"], ["x", "weight", "bias"]], ids=str)
+def test_frozen_parts(device, training, frozen):
+    norm = batch_norm((4, 3, 5)).to(device, torch.float64).train(training)
+    x, residual = inputs(device)
+    for name in frozen:
+        (x if name == "x" else getattr(norm, name)).requires_grad_(False)
+    assert_same_behaviour(*twins(norm), x, residual)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x, residual: (x, residual[0, :, :1]),
+        lambda x, residual: (x, residual.float()),
+        lambda x, residual: (x, residual.contiguous(memory_format=torch.channels_last)),
+        lambda x, residual: (x.transpose(2, 3), residual),
+        lambda x, residual: (x[..., ::2], residual[..., 1::2]),
+        lambda x, residual: (x, x),
+        lambda x, residual: (x[:0], residual[:0]),
+    ],
+    ids=["broadcast", "promoted", "other layout", "transposed", "stepped", "shared", "empty"],
+)
+def test_awkward_operands(device, operands):
+    shape = (4, 3, 6, 6)
+    assert_same_behaviour(*twins(batch_norm(shape).to(device, torch.float64)), *operands(*inputs(device, shape=shape)))
+
+
+def test_without_a_residual(device):
+    ours, stock = twins(batch_norm((4, 3, 5)).to(device, torch.float64), "relu")
+    assert_agree(lambda x, residual: ours(x).add_(residual), lambda x, residual: stock(x, residual), *inputs(device))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("outlier", [0, 300])
+def test_statistics_at_a_large_mean(device, memory_format, outlier):
+    x = (torch.randn(16, 5, 56, 56, device=device) + 1e4).contiguous(memory_format=memory_format)
+    x[0, :, 0, 0] += outlier
+    norm = nn.BatchNorm2d(5, momentum=1.0).to(device)
+    out = fr.norm_act_residual(x, None, norm, nn.LeakyReLU(1.0))
+    variance, mean = torch.var_mean(x.double(), (0, 2, 3))
+    assert_close(norm.running_mean, mean.float(), rtol=1e-7, atol=0)
+    assert_close(norm.running_var, variance.float(), rtol=2e-6, atol=0)
+    assert_close(out.double(), nn.functional.batch_norm(x.double(), None, None, training=True), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_results_repeat_whatever_the_thread_count(device, memory_format):
+    shape, threads = (16, 24, 28, 28), torch.get_num_threads()
+    ours, _ = twins(batch_norm(shape).to(device))
+    arguments = [tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, torch.float32, shape)]
+    expected = value_and_gradients(ours, *arguments)
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert_close(value_and_gradients(ours, *arguments), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("shape", "residual_shape", "error", "message"),
+    [
+        ((1, 3, 1, 1), (), ValueError, "more than 1 value per channel"),
+        ((4, 3, 5), (), ValueError, "expected 4D input"),
+        ((4, 2, 5, 5), (), RuntimeError, "should contain 2 elements"),
+        ((4, 3, 5, 5), (7,), RuntimeError, "must match the size"),
+    ],
+)
+def test_bad_input_leaves_the_statistics_alone(device, shape, residual_shape, error, message):
+    norm = nn.BatchNorm2d(3).to(device)
+    before = copy.deepcopy(norm.state_dict())
+    with pytest.raises(error, match=message):
+        fr.norm_act_residual(
+            torch.randn(shape, device=device), torch.randn(residual_shape, device=device), norm, "relu"
+        )
+    assert_close(norm.state_dict(), before)
+
+
+class Doubled(nn.BatchNorm1d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def hooked():
+    norm = nn.BatchNorm1d(3)
+    norm.register_forward_hook(lambda module, args, out: out + 1)
+    return norm
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GroupNorm(1, 3),
+        lambda: nn.LayerNorm(5),
+        lambda: nn.InstanceNorm1d(3),
+        lambda: Doubled(3),
+        hooked,
+        nn.Identity,
+    ],
+)
+def test_any_other_norm_is_called(device, make):
+    assert_same_behaviour(*twins(make().to(device, torch.float64)), *inputs(device))
+
+
+def test_a_lazy_norm_initialises_and_then_fuses(device):
+    ours = fr.FusedNormActResidual(nn.LazyBatchNorm1d(device=device, dtype=torch.float64), "tanh")
+    x, residual = inputs(device)
+    assert_close(ours(x, residual), nn.functional.batch_norm(x, None, None, training=True).tanh() + residual)
+    assert ours(x, residual).grad_fn.name() == "NormActResidualBackward"
+
+
+def test_convert_sync_batchnorm(device):
+    ours, stock = twins(batch_norm((4, 3, 5)).to(device, torch.float64))
+    ours = nn.SyncBatchNorm.convert_sync_batchnorm(ours)
+    assert type(ours.norm) is nn.SyncBatchNorm
+    assert_same_behaviour(ours, stock, *inputs(device))
+
+
+@every_activation
+def test_it_keeps_half_of_what_eager_keeps(device, name):
+    shape = (8, 3, 32, 32)
+    x, residual = inputs(device, torch.float32, shape)
+    for module, tensors in zip(twins(batch_norm(shape).to(device), name), (1, 2), strict=True):
+        kept = kept_bytes(lambda x, residual: module(x + 1, residual + 1), x, residual)  # noqa: B023
+        assert 0 <= kept - tensors * x.nbytes < 100
