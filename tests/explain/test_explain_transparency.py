@@ -106,11 +106,21 @@ def test_subclass_sees_only_the_programs_own_calls():
     assert seen == ["sin", "add_"]
 
 
-def test_other_errors_pass_unchanged():
-    with pytest.raises(RuntimeError) as plain:
-        torch.randn(3, requires_grad=True).backward()
-    with pytest.raises(RuntimeError) as tracked, explain() as report:
-        torch.randn(3, requires_grad=True).backward()
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x.backward(),
+        lambda x: torch.autograd.grad(x.sum(), ["not a tensor"]),
+        lambda x: torch.autograd.grad(x.sum(), torch.ones(1, requires_grad=True)),
+        lambda x: x.add_(1),
+    ],
+)
+def test_other_errors_pass_unchanged(mistake):
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises((RuntimeError, TypeError)) as plain:
+        mistake(x)
+    with pytest.raises(plain.type) as tracked, explain() as report:
+        mistake(x)
     assert (tracked.value.args, report.findings) == (plain.value.args, [])
 
 

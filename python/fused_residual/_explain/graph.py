@@ -69,7 +69,7 @@ def leaves(nodes: Iterable[Node]) -> Iterator[torch.Tensor]:
 
 
 def _nodes_at(endpoints: Iterable[Endpoint]) -> list[Node]:
-    nodes = (end.grad_fn if isinstance(end, torch.Tensor) else end.node for end in endpoints)
+    nodes = (end.grad_fn if isinstance(end, torch.Tensor) else getattr(end, "node", None) for end in endpoints)
     return [node for node in nodes if node is not None]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 from torch._C._dynamo import eval_frame
+from torch._guards import TracingContext
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
@@ -38,7 +39,7 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
     original, own = getattr(owner, name), vars(owner).get(name)
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or TracingContext.try_get():  # in torch 2.11 only the latter covers the backend
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 

@@ -203,9 +203,8 @@ def _explain_failure(
 ) -> str:
     try:
         graph = Graph(outputs, inputs)
-        findings = Diagnosis(graph, site, repeated=site.place in _tracker.backward_lines, retained=retained).of_error(
-            message, tuple(_tracker.checkpoints)
-        )
+        diagnosis = Diagnosis(graph, site, repeated=site.place in _tracker.backward_lines, retained=retained)
+        findings = diagnosis.of_error(message, tuple(_tracker.checkpoints))
         if _tracker.inspector:
             raised = {overwrite.saved.history for overwrite in overwrites_in(graph)}
             findings += silent_findings([c for c in _tracker.inspector.take_changes() if c.saved.history not in raised])
