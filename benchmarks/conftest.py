@@ -18,6 +18,7 @@ SETTINGS = pytest.StashKey[harness.Settings]()
 OUT = pytest.StashKey[Path]()
 ROOT = Path(__file__).resolve().parents[1]
 SUITES = {"short": bench_suites.short_suite, "full": bench_suites.full_suite, "smoke": bench_suites.smoke_suite}
+EFFORT = {"short": {}, "full": {"attempts": 3}, "smoke": {"passes": 2, "seconds_per_pass": 0.002}}
 TRAINING_RUNS = {
     "short": [],
     "full": [(seed, 300) for seed in range(5)],
@@ -44,8 +45,7 @@ def pytest_configure(config):
         device = environment.choose_device(option.device)
     except BenchError as error:
         raise pytest.UsageError(str(error)) from None
-    effort = {"passes": 2, "seconds_per_pass": 0.002} if option.suite == "smoke" else {}
-    config.stash[SETTINGS] = harness.Settings(device, compile=not option.no_compile, **effort)
+    config.stash[SETTINGS] = harness.Settings(device, compile=not option.no_compile, **EFFORT[option.suite])
     config.stash[RUN] = results.Run(environment.describe(device, option.suite), [])
 
 

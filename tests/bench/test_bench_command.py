@@ -66,7 +66,8 @@ def test_the_commands_load_without_the_extra():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 
-def test_the_suite_runs_and_feeds_pytest_benchmark(tmp_path):
+def test_the_suite_runs_and_feeds_pytest_benchmark(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning threads crawl on a shared machine
     options = ["--smoke", "--no-compile", "--out", tmp_path / "out", "--benchmark-json", tmp_path / "saved.json"]
     command = [sys.executable, "-m", "pytest", "benchmarks", "-p", "no:cacheprovider", "-k", "not depth", *options]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -48,6 +48,14 @@ def test_one_disturbed_pass_does_not_hide_a_regression(compare):
     assert compare(run(case(fused=[2, 2, 9])), run(case(fused=5)))[0] == 1
 
 
+def test_a_case_timed_on_a_busy_machine_is_judged_on_memory_alone(compare):
+    disturbed = case(fused=8, kept=8)
+    disturbed.other_load = 0.5
+    _, out, _ = compare(run(case()), run(disturbed))
+    assert "speed not compared where the new run was disturbed" in out
+    assert ["kept bytes" in line for line in out.splitlines() if line.startswith("WORSE")] == [True]
+
+
 def test_the_threshold_can_be_lowered(compare):
     assert compare(run(case()), run(case(fused=2.1)), "--threshold", "2")[0] == 1
 

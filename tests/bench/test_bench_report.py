@@ -68,6 +68,12 @@ def test_a_target_against_the_peer_needs_torch_compile():
     assert verdict("float32 tanh against the faster peer", case(compiled=None)) == ("", "not measured")
 
 
+def test_a_disturbed_case_meets_no_speed_target():
+    disturbed = case()
+    disturbed.other_load = 0.5
+    assert verdict("float32 tanh against the faster peer", disturbed) == ("4×", "disturbed")
+
+
 def test_a_gpu_run_is_judged_on_the_gpu_targets():
     assert verdict("share of copy bandwidth", case(2**26), device_type="cuda") == ("0.5", "MISSED")
 

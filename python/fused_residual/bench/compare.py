@@ -47,7 +47,7 @@ def compare_runs(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD) -> Co
     ]
     for age, run, rows in (("old", old, old_rows), ("new", new, new_rows)):
         if run.warning:
-            notes.append(f"{age} run: {run.warning}")
+            notes.append(f"speed not compared where the {age} run was disturbed. {run.warning}")
         if len(rows) > len(shared):
             notes.append(f"rows found only in the {age} run: {len(rows) - len(shared)}")
     changes = [change for key in shared for change in _changes(*old_rows[key], *new_rows[key], threshold)]
@@ -74,7 +74,8 @@ def _changes(
     before, after = ratios.quartiles(ratios.speedups(old, old_base)), ratios.quartiles(ratios.speedups(new, new_base))
     # Beyond the noise: the middle halves of the two runs' passes lie more than the threshold apart.
     worse = after.q3 * (1 + threshold) < before.q1
-    if worse or before.q3 * (1 + threshold) < after.q1:
+    better = before.q3 * (1 + threshold) < after.q1
+    if (worse or better) and not (old_case.disturbed or new_case.disturbed):
         yield Change(worse, f"{row}: {before.median:.2f}x -> {after.median:.2f}x {against}")
     for name in ("kept_bytes", "peak_bytes"):
         was, now = getattr(old, name), getattr(new, name)

@@ -11,7 +11,7 @@ from .results import ADD_FLOOR, COPY_FLOOR, CaseResult, Run, VariantResult
 
 LABELS = (
     *("case", "section", "operation", "phase", "dtype", "layout", "shape", "elements", "depth", "threads"),
-    *("instruction_set", "variant", "role", "raises", "compile_cached"),
+    *("instruction_set", "variant", "role", "raises", "compile_cached", "disturbed"),
 )
 FIGURES = (
     *("seconds", "spread", "elements_per_second", "gb_per_second", "share_of_floor", "times_add_floor"),
@@ -65,6 +65,7 @@ def training_frame(run: Run) -> pd.DataFrame:
 def _labels(case: CaseResult, variant: VariantResult) -> dict[str, Any]:
     return vars(case) | {
         "case": case.id,
+        "disturbed": case.disturbed,
         "shape": "x".join(map(str, case.shape)),
         "elements": math.prod(case.shape),
         "variant": variant.name,

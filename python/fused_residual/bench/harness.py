@@ -27,6 +27,8 @@ class Settings:
     device: torch.device
     passes: int = 5
     seconds_per_pass: float = 0.04
+    attempts: int = 1
+    """How often a case may be timed, if other processes disturb it."""
     compile: bool = True
     progress: bool = False
 
@@ -85,19 +87,31 @@ def measure(
             timeables[name] = floor
             result.variants.append(VariantResult(name, "floor"))
 
-        by_name = {variant.name: variant for variant in result.variants}
-        blocks = timing.interleave(timeables, settings.device, settings.passes, settings.seconds_per_pass)
-        total = settings.passes * len(timeables)
-        start, used_by_others = time.perf_counter(), _cpu_seconds_of_others()
-        for name, samples in tqdm(blocks, f"timing   {case.id}", total, disable=not settings.progress):
-            by_name[name].passes.append(_summarise(samples))
-            on_samples(name, samples)
-            gc.collect(0)
-        # The system counts CPU time in ticks, too coarse for a short spell.
-        if (elapsed := time.perf_counter() - start) > 0.25:
-            load = (_cpu_seconds_of_others() - used_by_others) / elapsed / (os.cpu_count() or 1)
-            result.other_load = round(max(0.0, load), 2)
+        for _ in range(settings.attempts):
+            blocks, result.other_load = _time(timeables, settings, f"timing   {case.id}")
+            if not result.disturbed:
+                break
+    by_name = {variant.name: variant for variant in result.variants}
+    for name, samples in blocks:
+        by_name[name].passes.append(_summarise(samples))
+        on_samples(name, samples)
     return result
+
+
+def _time(
+    timeables: dict[str, timing.Timeable], settings: Settings, label: str
+) -> tuple[list[tuple[str, list[float]]], float | None]:
+    """The samples of every pass, and the share of the CPUs that other processes used meanwhile."""
+    start, used_by_others = time.perf_counter(), _cpu_seconds_of_others()
+    turns = timing.interleave(timeables, settings.device, settings.passes, settings.seconds_per_pass)
+    blocks = []
+    for block in tqdm(turns, label, settings.passes * len(timeables), disable=not settings.progress):
+        blocks.append(block)
+        gc.collect(0)
+    elapsed = time.perf_counter() - start
+    load = (_cpu_seconds_of_others() - used_by_others) / elapsed / (os.cpu_count() or 1)
+    # The system counts CPU time in ticks, too coarse for a short spell.
+    return blocks, round(max(0.0, load), 2) if elapsed > 0.25 else None
 
 
 def _cpu_seconds_of_others() -> float:

@@ -67,12 +67,12 @@ def _targets(run: Run) -> Iterator[Block]:
     measured = verdicts[verdicts.status != "not measured"]
     if measured.empty:
         return
-    met, unmeasured = (measured.status == "met").sum(), verdicts.drop(measured.index)
+    unmeasured = verdicts.drop(measured.index)
+    tally = ", ".join(f"{count} {status.lower()}" for status, count in verdicts.status.value_counts().items())
     yield Heading("Targets")
     yield Paragraph(
-        f"{met} met, {len(measured) - met} missed and {len(unmeasured)} not measured, on the cases of this run "
-        f"({run.environment.suite} suite). Speeds are of forward plus backward. A figure that is not a mean is the "
-        "worst row's."
+        f"{tally}, on the cases of this run ({run.environment.suite} suite). Speeds are of forward plus backward. "
+        "A figure that is not a mean is the worst row's."
     )
     yield Table(measured)
     if not unmeasured.empty:

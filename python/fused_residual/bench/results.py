@@ -80,6 +80,10 @@ class CaseResult:
             raise ValueError("its depth and sizes must be positive")
         _require_unique([variant.name for variant in self.variants])
 
+    @property
+    def disturbed(self) -> bool:
+        return (self.other_load or 0) > BUSY_LOAD
+
 
 @dataclass
 class Training:
@@ -121,7 +125,7 @@ class Run:
 
     @property
     def warning(self) -> str | None:
-        busy = [case.id for case in self.cases if (case.other_load or 0) > BUSY_LOAD]
+        busy = [case.id for case in self.cases if case.disturbed]
         if not busy:
             return None
         return (

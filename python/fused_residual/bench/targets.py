@@ -11,6 +11,7 @@ from .frame import geometric_mean, to_frame, training_frame
 from .results import Run
 
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {"at least": operator.ge, "at most": operator.le}
+UNTIMED_COLUMNS = ("allocations", "kept_per_element", "kept_of_eager", "memory_growth", "loss")
 TANH = "section == 'sizes' and phase == 'train'"
 USUAL_SIZES = "2**16 <= elements <= 2**24"
 RELUS = "operation in ['relu', 'leaky_relu']"
@@ -118,7 +119,7 @@ def with_growth(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def judge(run: Run) -> pd.DataFrame:
-    """One row for each target of the run's device: its figure, and "met", "MISSED" or "not measured"."""
+    """One row for each target of the run's device: its figure, and "met", "MISSED", "disturbed" or "not measured"."""
     trainings = training_frame(run).rename(columns={"loss_of_eager": "loss"}).assign(section="convergence")
     frame = pd.concat([with_growth(to_frame(run)), trainings], ignore_index=True)
     specific = _on_gpu() if run.environment.device_type == "cuda" else _on_cpu()
@@ -135,9 +136,12 @@ def _judge(target: Target, frame: pd.DataFrame) -> dict[str, str]:
     worst = rows.loc[values.idxmin() if target.bound == "at least" else values.idxmax()]
     figure = round(geometric_mean(values) if target.mean else worst[target.column], 3)
     within = holds(values.round(3), target.limit)
+    status = "met" if holds(figure, target.limit) else "MISSED"
+    if target.column not in UNTIMED_COLUMNS and rows.disturbed.any():
+        status = "disturbed"
     return verdict | {
         "measured": f"{figure:g}{target.unit}",
-        "status": "met" if holds(figure, target.limit) else "MISSED",
+        "status": status,
         "rows": f"mean of {len(rows)}" if target.mean else f"{pd.Series(within).sum()} of {len(rows)} met",
         "worst row": "" if target.mean else f"{worst.case}, {worst.variant}",
     }
