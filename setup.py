@@ -39,13 +39,14 @@ from torch.utils import cpp_extension  # noqa: E402
 INSTRUCTION_SETS = {f"csrc/cpu/{name}.cpp": flags for name, flags in toolchain.instruction_sets().items()}
 # GCC warns of uninitialised values inside its own and torch's headers.
 CXX_FLAGS = [*toolchain.KERNEL_FLAGS, "-g0", "-fopenmp", "-fvisibility=hidden", "-Wno-maybe-uninitialized"]
+CXX_FLAGS += os.environ.get("FUSED_RESIDUAL_FLAGS", "").split()
 
 
 class Build(cpp_extension.BuildExtension):
     def finalize_options(self) -> None:
         super().finalize_options()
         # Objects built against one torch are of no use with another.
-        self.build_temp = os.path.join(self.build_temp, f"torch-{torch.__version__}")
+        self.build_temp: str = os.path.join(self.build_temp, f"torch-{torch.__version__}")
 
     def build_extension(self, extension: Extension) -> None:
         def compile_with(source: str, flags: list[str]) -> list[str]:
@@ -82,7 +83,7 @@ extension = make_extension(
     sources("*.cpp") + (sources("*.cu") if CUDA_ARCHITECTURES else []),
     define_macros=[("AT_PER_OPERATOR_HEADERS", None)] + [("FR_WITH_CUDA", None)] * bool(CUDA_ARCHITECTURES),
     extra_compile_args={"cxx": CXX_FLAGS, "nvcc": ["-std=c++20", "-O3", "--threads=0"]},
-    extra_link_args=["-fopenmp"],
+    extra_link_args=CXX_FLAGS,
 )
 
 setup(

@@ -20,7 +20,7 @@ struct Logistic {
   // From exp(-|x|), which cannot overflow, so both results keep their relative accuracy in the tails.
   FR_INLINE explicit Logistic(V x) {
     const V decay = exp_nonpositive(minus_abs(x));
-    const V upper = reciprocal(V(1) + decay);
+    const V upper = divide(V(1), V(1) + decay);
     const V lower = decay * upper;
     value = select(x < V(0), lower, upper);
     slope = lower * upper;
@@ -28,8 +28,15 @@ struct Logistic {
 };
 
 // A smooth activation has `value`, `slope` and `slope_range`.
+template <class Act>
 struct Smooth {
   static constexpr bool kTwoSlopes = false;
+
+  // Good to 8 bits, for an activation that can get that more cheaply from its value.
+  template <class V>
+  static FR_INLINE V coarse_slope(V x, V /*value*/, V parameter) {
+    return Act::slope(x, parameter);
+  }
 };
 
 // One with two slopes has `value`, the bit `passes` that tells which slope applies, and `gate`, which applies it.
@@ -37,7 +44,7 @@ struct TwoSlopes {
   static constexpr bool kTwoSlopes = true;
 };
 
-struct Tanh : Smooth {
+struct Tanh : Smooth<Tanh> {
   static constexpr const char* kName = "tanh";
   static SlopeRange slope_range(double) { return {0, 1}; }
 
@@ -48,7 +55,13 @@ struct Tanh : Smooth {
   // Not 1 - tanh^2, which cancels to 0 in saturation.
   template <class V>
   static FR_INLINE V slope(V x, V) {
-    return V(4) * Logistic<V>(x + x).slope;
+    const V decay = exp_nonpositive(minus_abs(x + x));
+    const V mean = mul_add(decay, V(0.5), V(0.5));
+    return divide(decay, mean * mean);
+  }
+  template <class V>
+  static FR_INLINE V coarse_slope(V, V value, V) {
+    return mul_add(-value, value, V(1));
   }
   // These two take tensors as well.
   template <class V>
@@ -61,7 +74,7 @@ struct Tanh : Smooth {
   }
 };
 
-struct Sigmoid : Smooth {
+struct Sigmoid : Smooth<Sigmoid> {
   static constexpr const char* kName = "sigmoid";
   static SlopeRange slope_range(double) { return {0, 0.25}; }
 
@@ -110,7 +123,7 @@ struct LeakyRelu : TwoSlopes {
   }
 };
 
-struct Elu : Smooth {
+struct Elu : Smooth<Elu> {
   static constexpr const char* kName = "elu";
   static SlopeRange slope_range(double alpha) { return {alpha < 0 ? alpha : 0, alpha > 1 ? alpha : 1}; }
 
@@ -122,9 +135,13 @@ struct Elu : Smooth {
   static FR_INLINE V slope(V x, V alpha) {
     return select(V(0) < x, V(1), alpha * exp_nonpositive(at_most(x, V(0))));
   }
+  template <class V>
+  static FR_INLINE V coarse_slope(V x, V value, V alpha) {
+    return select(V(0) < x, V(1), value + alpha);
+  }
 };
 
-struct Silu : Smooth {
+struct Silu : Smooth<Silu> {
   static constexpr const char* kName = "silu";
   static SlopeRange slope_range(double) { return {-0.1, 1.1}; }
 
@@ -139,7 +156,7 @@ struct Silu : Smooth {
   }
 };
 
-struct Gelu : Smooth {
+struct Gelu : Smooth<Gelu> {
   static constexpr const char* kName = "gelu";
   static constexpr double kPeakDensity = 0.3989422804014327;  // 1 / sqrt(2 pi)
   static SlopeRange slope_range(double) { return {-0.13, 1.13}; }
@@ -155,7 +172,7 @@ struct Gelu : Smooth {
 };
 
 // (1 + tanh(u)) / 2 is logistic(2u), which does not cancel for negative x.
-struct GeluTanh : Smooth {
+struct GeluTanh : Smooth<GeluTanh> {
   static constexpr const char* kName = "gelu_tanh";
   static constexpr double kLinear = 4 * Gelu::kPeakDensity;
   static constexpr double kCubic = 0.044715 * kLinear;

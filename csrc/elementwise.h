@@ -33,11 +33,14 @@ template <int kIn, int kOut, Codes kSide = Codes::kNone>
 struct Arity {
   static constexpr int kInputs = kIn, kOutputs = kOut;
   static constexpr Codes kCodes = kSide;
+  static constexpr bool kCopiesInput = false;  // the last output is the first input, so a loop may just move its bits
 };
 
 // (x, residual) -> (result, copy of x)
 template <class Act>
 struct Forward : Arity<2, 2> {
+  static constexpr bool kCopiesInput = true;
+
   template <class V, class S>
   static FR_INLINE void apply(Element<V>& e, const Constants<S>& c) {
     e.out[0] = Act::value(e.in[0], V(c.parameter)) + e.in[1];
@@ -50,11 +53,12 @@ template <class Act>
 struct ForwardCoding : Arity<2, 1, Act::kTwoSlopes ? Codes::kWriteBits : Codes::kWriteBytes> {
   template <class V, class S>
   static FR_INLINE void apply(Element<V>& e, const Constants<S>& c) {
-    Forward<Act>::apply(e, c);
+    const V value = Act::value(e.in[0], V(c.parameter));
+    e.out[0] = value + e.in[1];
     if constexpr (Act::kTwoSlopes) {
       e.bit = Act::passes(e.in[0]);
     } else {
-      const V code = mul_add(Act::slope(e.in[0], V(c.parameter)), V(c.steps), V(c.zero + S(0.5)));
+      const V code = mul_add(Act::coarse_slope(e.in[0], value, V(c.parameter)), V(c.steps), V(c.zero + S(0.5)));
       e.byte = select(code < V(kNanCode), code, V(kNanCode));
     }
   }

@@ -30,18 +30,28 @@ py::object without_gil(Work work) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-Options options_of(std::string_view activation, double parameter, int target, std::string_view strategy) {
-  HANDLE_TH_ERRORS
-  return parse_options(activation, parameter, static_cast<Target>(target), strategy);
-  END_HANDLE_TH_ERRORS_PYBIND
+std::optional<Target> target_of(py::handle inplace) {
+  if (inplace.ptr() == Py_False) return Target::kNew;
+  if (inplace.ptr() == Py_True) return Target::kInput;
+  if (PyUnicode_Check(inplace.ptr()) && inplace.cast<std::string_view>() == "residual") return Target::kResidual;
+  return std::nullopt;
 }
 
-py::object call_act_residual(py::handle x, py::handle residual, std::string_view activation, double parameter,
-                             int target, std::string_view strategy) {
-  if (x.is_none() || !is_direct(x) || !is_direct(residual)) return py::none();
-  return without_gil([&, x = unwrap(x), residual = unwrap(residual)] {
-    return act_residual(x, residual, parse_options(activation, parameter, static_cast<Target>(target), strategy));
+py::object call_act_residual(py::handle x, py::handle residual, std::pair<std::string_view, double> kernel,
+                             py::handle inplace, py::handle strategy) {
+  const std::optional<Target> target = target_of(inplace);
+  if (x.is_none() || !is_direct(x) || !is_direct(residual) || !target || !PyUnicode_Check(strategy.ptr())) {
+    return py::none();
+  }
+  return without_gil([&, x = unwrap(x), residual = unwrap(residual), strategy = strategy.cast<std::string_view>()] {
+    return act_residual(x, residual, parse_options(kernel.first, kernel.second, *target, strategy));
   });
+}
+
+void check_strategy(std::string_view activation, double parameter, std::string_view strategy) {
+  HANDLE_TH_ERRORS
+  parse_options(activation, parameter, Target::kNew, strategy);
+  END_HANDLE_TH_ERRORS_PYBIND
 }
 
 py::object call_norm_act_residual(py::handle x, py::handle residual, py::handle weight, py::handle bias,
@@ -62,9 +72,7 @@ py::object call_norm_act_residual(py::handle x, py::handle residual, py::handle 
 PYBIND11_MODULE(_C, m) {
   m.def("act_residual", call_act_residual);
   m.def("norm_act_residual", call_norm_act_residual);
-  m.def("check_options", [](std::string_view activation, double parameter, int target, std::string_view strategy) {
-    options_of(activation, parameter, target, strategy);
-  });
+  m.def("check_strategy", check_strategy);
   m.def("cpu_instruction_set", [] { return cpu::kernels().name; });
 }
 

@@ -89,7 +89,6 @@ struct Partial {
   // The same sums about another shift. Gradient sums have shift 0 throughout, and come back as they are.
   FR_INLINE Pair<double> about(double pivot) const {
     const double distance = shift - pivot;
-    if (distance == 0) return {first, second};
     return {first + count * distance, second + distance * (2.0 * first + count * distance)};
   }
 };

@@ -36,13 +36,13 @@ FR_INLINE IfScalar<S> minus_abs(S x) {
   return -::fabs(x);
 }
 
-// For 1 <= x <= 2, where the GPU's short division is good to 2 ulp.
+// For a divisor near 1, where the GPU's short division is good to 2 ulp.
 template <class S>
-FR_INLINE IfScalar<S> reciprocal(S x) {
+FR_INLINE IfScalar<S> divide(S a, S b) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<S, float>) return __fdividef(1.0f, x);
+  if constexpr (std::is_same_v<S, float>) return __fdividef(a, b);
 #endif
-  return 1 / x;
+  return a / b;
 }
 
 template <class S>

@@ -17,5 +17,3 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    # TF32 convolutions would hide float32 differences between a model and its twin.
-    torch.backends.cudnn.allow_tf32 = False

@@ -108,7 +108,7 @@ def test_special_values_behave_as_in_stock(device, name, dtype, strategy):
     specials = [0.0, -0.0, math.nan, math.inf, -math.inf, 4 * smallest, -4 * smallest, 1e4, -1e4]
     # Long enough for stock's vector code, which differs from its scalar tail at a NaN.
     x = torch.tensor(specials * 64, dtype=dtype, device=device, requires_grad=True)
-    with torch.backends.mkldnn.flags(enabled=False):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         expected = value_and_gradients(STOCK[name], x)
     actual = value_and_gradients(lambda x: fused_function(name, strategy=strategy)(x, None), x)
     torch.testing.assert_close(actual, expected, equal_nan=True, atol=smallest, rtol=2 * torch.finfo(dtype).eps)

@@ -11,19 +11,22 @@ def samples(name, device, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (info for info in op_db if info.name == name and not info.variant_test_name)
-    found = [sample for sample in info.reference_inputs(device, dtype, requires_grad=True) if not sample.kwargs]
+    offered = info.reference_inputs(device, dtype)
+    found = [sample for sample in offered if isinstance(sample.input, torch.Tensor) and not sample.kwargs]
     assert len(found) > 10
     return found
 
 
 def check(x, residual):
+    x = x.detach().requires_grad_()
+
     def stock(*operands):
         return operands[0].tanh() + (operands[1] if len(operands) > 1 else residual)
 
     def ours(*operands):
         return fr.tanh_residual(operands[0], operands[1] if len(operands) > 1 else residual)
 
-    operands = [x, residual] if isinstance(residual, torch.Tensor) else [x]
+    operands = [x, residual.requires_grad_()] if isinstance(residual, torch.Tensor) else [x]
     # A broadcast operand's gradient is a sum, whose rounding errors add up.
     terms = stock(*operands).numel() / max(1, min(operand.numel() for operand in operands))
     step = 4 * torch.finfo(x.dtype).eps

@@ -48,7 +48,7 @@ class Network(nn.Module):
 @representatives
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-3), (True, 0.05)], ids=["float32", "bfloat16"])
 def test_the_loss_curve_follows_stock(device, operation, autocast, tolerance):
-    batches = [(x, x[..., :1].sin() * x[..., 1:2]) for x in torch.randn(20, 32, 3, 16, device=device)]
+    batches = [(x, x[..., :1].sin() + x[..., 1:2].abs()) for x in torch.randn(20, 32, 3, 16, device=device)]
     curves = []
     for joins in zip(*(operation.pair(device, torch.float32) for _ in range(3)), strict=True):
         torch.manual_seed(1)

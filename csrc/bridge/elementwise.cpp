@@ -13,7 +13,7 @@ int64_t broadcast_stride(const at::Tensor& tensor, int64_t dim, int64_t rank) {
 void run_elementwise(Step step, const Activation& activation, at::IntArrayRef order, TensorRefs inputs,
                      TensorRefs outputs, const at::Tensor& codes) {
   const at::Tensor& first = *inputs.begin();
-  if (first.numel() == 0) return;
+  if (first.numel() == 0 || first.is_meta()) return;
   ElementwiseJob job;
   job.step = step;
   job.activation = activation;

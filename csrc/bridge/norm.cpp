@@ -80,6 +80,7 @@ bool suits_norm_kernels(const at::Tensor& x, const BatchNorm& norm) {
 std::pair<at::Tensor, at::Tensor> run_norm_forward(const at::Tensor& x, const at::Tensor& residual,
                                                    const BatchNorm& norm, const Activation& activation) {
   at::Tensor out = allocate_like(x), coefficients = allocate_rows(x, kKeptCoefficients);
+  if (x.is_meta()) return {out, coefficients};
   NormJob job = describe(x, coefficients, norm.batch_statistics, norm.eps, activation, parameter_type_of(x, norm));
   job.other = read_only(residual);
   job.out = writable(out);

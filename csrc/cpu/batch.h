@@ -55,12 +55,6 @@ struct Batch {
     return result;
   }
 
-  // An absent array reads as -0.
-  template <class T>
-  static FR_INLINE Batch load(const T* array, int64_t index) {
-    return array ? load(array + index) : Batch(-0.0);
-  }
-
   template <class T>
   FR_INLINE void store(T* to) const {
     FR_UNROLL for (int i = 0; i < kParts; i += 2) {
@@ -93,7 +87,7 @@ struct Batch {
 FR_BINARY(Batch, operator+, a.part[i] + b.part[i])
 FR_BINARY(Batch, operator-, a.part[i] - b.part[i])
 FR_BINARY(Batch, operator*, a.part[i] * b.part[i])
-FR_BINARY(Batch, operator/, a.part[i] / b.part[i])
+FR_BINARY(Batch, divide, a.part[i] / b.part[i])
 FR_BINARY(Batch, at_least, Ops<S>::at_least(a.part[i], b.part[i]))
 FR_BINARY(Batch, at_most, Ops<S>::at_most(a.part[i], b.part[i]))
 FR_BINARY(Batch, bitwise_or, (Register<S>)((Flags<S>)a.part[i] | (Flags<S>)b.part[i]))

@@ -6,6 +6,25 @@
 
 namespace fused_residual::cpu::FR_ISA {
 
+// An array that may be absent, and then reads as -0. A branch here would make the compiler load early and spill.
+template <class T>
+class Source {
+ public:
+  FR_INLINE void open(const void* array) {
+    data_ = array ? static_cast<const T*>(array) : absent_;
+    index_mask_ = array ? -1 : 0;
+    if (!array) Batch<Wide<T>>(-0.0).store(absent_);
+  }
+  FR_INLINE Batch<Wide<T>> operator[](int64_t index) const {
+    return Batch<Wide<T>>::load(data_ + (index & index_mask_));
+  }
+
+ private:
+  const T* data_;
+  int64_t index_mask_;
+  T absent_[kBlock];
+};
+
 template <class StepT, class T>
 void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t count) {
   using S = Wide<T>;
@@ -13,18 +32,22 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
   // Local copies, which the stores below cannot be suspected of changing.
   const Constants<S> constants = job.constants<S>();
   const Arrays arrays = given;
+  Source<T> sources[StepT::kInputs];
+  FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) sources[k].open(arrays.inputs[k]);
   for (int64_t index = 0; index < count; index += V::kLanes) {
     Element<V> e;
-    e.in[0] = V::load(static_cast<const T*>(arrays.inputs[0]) + index);
-    FR_UNROLL for (int k = 1; k < StepT::kInputs; ++k) {
-      e.in[k] = V::load(static_cast<const T*>(arrays.inputs[k]), index);
+    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) e.in[k] = sources[k][index];
+    if constexpr (StepT::kCopiesInput) {
+      if (T* copy = static_cast<T*>(arrays.outputs[StepT::kOutputs - 1])) {
+        __builtin_memcpy(copy + index, static_cast<const T*>(arrays.inputs[0]) + index, V::kLanes * sizeof(T));
+      }
     }
     if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = Mask<S>::load(arrays.codes + index / 8);
     if constexpr (StepT::kCodes == Codes::kReadBytes) e.byte = V::load(arrays.codes + index);
     StepT::apply(e, constants);
     if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
     if constexpr (StepT::kCodes == Codes::kWriteBytes) e.byte.store(arrays.codes + index);
-    FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) {
+    FR_UNROLL for (int k = 0; k < StepT::kOutputs - StepT::kCopiesInput; ++k) {
       if (arrays.outputs[k]) e.out[k].store(static_cast<T*>(arrays.outputs[k]) + index);
     }
   }
@@ -70,6 +93,8 @@ void norm_loop(const NormTile& given) {
   using V = Batch<S>;
   const NormTile tile = given;
   const V parameter = static_cast<S>(tile.parameter);
+  Source<T> other;
+  other.open(tile.other);
   const int64_t last = tile.width - V::kLanes;
   const Mask<S> fresh = Mask<S>::from_bits(~0u << (-tile.width & (V::kLanes - 1)));
   S* const sums[] = {static_cast<S*>(tile.sums[0]), static_cast<S*>(tile.sums[1])};
@@ -85,8 +110,7 @@ void norm_loop(const NormTile& given) {
         const S* values = static_cast<const S*>(tile.coefficients[k]);
         coefficients[k] = kByColumn ? V::load(values + column) : V(values[row]);
       }
-      auto result = StepT::apply(V::load(static_cast<const T*>(tile.x) + index),
-                                 V::load(static_cast<const T*>(tile.other), index), coefficients, parameter);
+      auto result = StepT::apply(V::load(static_cast<const T*>(tile.x) + index), other[index], coefficients, parameter);
       if constexpr (StepT::kSums) {
         if (next > last) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
         if constexpr (kByColumn) {

@@ -66,7 +66,7 @@ FR_INLINE Batch<S> hyperbolic_tangent(const Batch<S>& x) {
   const V square = r.rest * r.rest;
   const V small = r.rest * mul_add(polynomial(square, Polynomials<S>::kTanh), square, V(1));
   const V above = r.power + 1, below = -(V(1) - r.power);
-  return mul_add(above, small, below) / mul_add(below, small, above);
+  return divide(mul_add(above, small, below), mul_add(below, small, above));
 }
 
 template <class S>
@@ -75,14 +75,9 @@ FR_INLINE Batch<S> minus_abs(const Batch<S>& x) {
 }
 
 template <class S>
-FR_INLINE Batch<S> reciprocal(const Batch<S>& x) {
-  return Batch<S>(1) / x;
-}
-
-template <class S>
 FR_INLINE Batch<S> normal_cdf(const Batch<S>& x) {
   using V = Batch<S>;
-  const V t = reciprocal(mul_add(minus_abs(x), V(-kTailScale), V(1)));
+  const V t = divide(V(1), mul_add(minus_abs(x), V(-kTailScale), V(1)));
   const V tail = polynomial(t, Polynomials<S>::kTail) * t * exp_nonpositive(x * x * V(-0.5));
   return select(x < V(0), tail, V(1) - tail);
 }

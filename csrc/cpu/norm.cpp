@@ -12,7 +12,8 @@ namespace {
 
 constexpr int64_t kTileElements = 8192;
 constexpr int64_t kGrainElements = 16384;
-constexpr int64_t kFewestColumnRows = 32;  // keeps the partial sums small beside the data
+constexpr int64_t kGrainCells = 4096, kFinishCells = 16;  // finishing a channel takes as long as adding this many
+constexpr int64_t kFewestColumnRows = 32;                 // keeps the partial sums small beside the data
 constexpr int64_t kNarrowRow = 256;
 
 // The tensor as a matrix of `lines` coefficient sets by `slots` partial sums.
@@ -51,49 +52,68 @@ class Tiling {
   }
 
   void sum(NormStep step) {
-    const bool moments = step == NormStep::kMoments;
     spread_coefficients(step);
     const NormKernel kernel = kernels().norm(job_, step, by_column_);
     const int64_t cells = slots_ * lines_;
-    const auto storage = std::make_unique<S[]>(3 * cells);
-    S *const shifts = storage.get(), *const firsts = shifts + cells, *const seconds = firsts + cells;
+    // Left uninitialised, so that each part is first touched by the thread that fills it.
+    const std::unique_ptr<S[]> storage(new S[3 * cells]);
+    const Cells partials{storage.get(), storage.get() + cells, storage.get() + 2 * cells};
     for_each_tile([&](NormTile& tile, int64_t cell) {
-      tile.sums[0] = firsts + cell;
-      tile.sums[1] = seconds + cell;
-      if (moments) {
-        // A first pass finds the tile's own means; the second, from cache, the moments about them.
-        tile.coefficients[kMean] = shifts + cell;
-        kernel(tile);
-        const S share = S(1) / (by_column_ ? tile.rows : tile.width);
-        const int64_t end = cell + (by_column_ ? tile.width : tile.rows);
-        for (int64_t i = cell; i < end; ++i) shifts[i] = firsts[i] * share;
+      S* const shifts = partials.shifts + cell;
+      const int64_t lines = by_column_ ? tile.width : tile.rows;
+      std::fill_n(shifts, lines, S(0));
+      tile.sums[0] = partials.firsts + cell;
+      tile.sums[1] = partials.seconds + cell;
+      if (step == NormStep::kMoments) {
+        // The shift is the mean of an eighth of the tile. Being part of the data, that is never far from the whole's
+        // mean, measured in the whole's deviation.
+        tile.coefficients[kMean] = shifts;
+        NormTile sample = tile;
+        int64_t& length = by_column_ ? sample.rows : sample.width;
+        length = std::max(ceil_div(length, 8), by_column_ ? 1 : kBlock);
+        kernel(sample);
+        const S share = S(1) / length;
+#pragma omp simd
+        for (int64_t line = 0; line < lines; ++line) shifts[line] = partials.firsts[cell + line] * share;
       }
       kernel(tile);
     });
-
-    parallel_for(job_.channels, ceil_div(kGrainElements / 4 * job_.channels, cells), [&](int64_t begin, int64_t end) {
-      const int64_t run = by_column_ ? job_.inner : 1;
-      std::vector<Pair<double>> totals(end - begin);
-      for (int64_t slot = 0; slot < slots_; ++slot) {
-        const S count = slot_count(slot);
-        const int64_t filled = is_tail(slot) ? tail_ : lines_;
-        for (int64_t sample = 0; sample < filled; sample += job_.channels * run) {
-          for (int64_t position = 0; position < run; ++position) {
-            for (int64_t channel = begin; channel < end; ++channel) {
-              const int64_t i = slot * lines_ + sample + channel * run + position;
-              const auto sums = Partial<S>{count, shifts[i], firsts[i], seconds[i]}.about(shifts[channel * run]);
-              totals[channel - begin] = totals[channel - begin] + sums;
-            }
-          }
-        }
-      }
-      for (int64_t channel = begin; channel < end; ++channel) {
-        job_.finish<S>(step, channel, shifts[channel * run], totals[channel - begin]);
-      }
-    });
+    parallel_for(job_.channels, ceil_div(kGrainCells, cells / job_.channels + kFinishCells),
+                 [&](int64_t begin, int64_t end) { finish_channels(step, partials, begin, end); });
   }
 
  private:
+  struct Cells {
+    S *shifts, *firsts, *seconds;
+  };
+
+  void finish_channels(NormStep step, const Cells& partials, int64_t begin, int64_t end) const {
+    // In each sample, a channel has `run` adjacent lines.
+    const int64_t run = by_column_ ? job_.inner : 1, sample = job_.channels * run, lines = (end - begin) * run;
+    std::vector<double> pivots(lines), firsts(lines), seconds(lines);
+    for (int64_t c = begin; c < end; ++c) std::fill_n(&pivots[(c - begin) * run], run, partials.shifts[c * run]);
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const S count = slot_count(slot);
+      for (int64_t start = 0; start < (is_tail(slot) ? tail_ : lines_); start += sample) {
+        const int64_t first_cell = slot * lines_ + start + begin * run;
+#pragma omp simd
+        for (int64_t line = 0; line < lines; ++line) {
+          const int64_t i = first_cell + line;
+          const auto [first, second] =
+              Partial<S>{count, partials.shifts[i], partials.firsts[i], partials.seconds[i]}.about(pivots[line]);
+          firsts[line] += first;
+          seconds[line] += second;
+        }
+      }
+    }
+    for (int64_t channel = begin, line = 0; channel < end; ++channel) {
+      Pair<double> total{};
+      for (const int64_t last = line + run; line < last; ++line)
+        total = total + Pair<double>{firsts[line], seconds[line]};
+      job_.finish<S>(step, channel, pivots[line - 1], total);
+    }
+  }
+
   bool is_tail(int64_t slot) const { return tail_ > 0 && slot == slots_ - 1; }
 
   int64_t segment_start(int64_t segment) const {

@@ -10,9 +10,10 @@
 
 namespace fused_residual::cuda {
 
-// __grid_constant__ lets a body index its arrays where they are, without a copy in local memory.
+// __grid_constant__ lets a body index its arrays where they are, without a copy in local memory. Asking for just
+// one block per multiprocessor keeps ptxas from spilling registers to fit more.
 template <class Body>
-__global__ void __launch_bounds__(kThreadsPerBlock) run_threads(const __grid_constant__ Body body) {
+__global__ void __launch_bounds__(kThreadsPerBlock, 1) run_threads(const __grid_constant__ Body body) {
   body(int64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x);
 }
 

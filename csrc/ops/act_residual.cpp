@@ -16,6 +16,8 @@ void check_target(const at::Tensor& x, const at::Tensor& residual, const Options
   const at::Tensor &target = over_x ? x : residual, &other = over_x ? residual : x;
   const char *name = over_x ? "x" : "residual", *other_name = over_x ? "residual" : "x";
   check_writable(target, needs_gradient({x, residual}));
+  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), "cannot write the result over ", name,
+              ": it is an inference tensor, and inference mode is off. Clone it, or use inplace=False");
   TORCH_CHECK(!may_overlap_itself(target), "cannot write the result over ", name,
               ": more than one of its elements refers to a single memory location, as after expand or unfold. "
               "Clone it, or use inplace=False");
@@ -70,8 +72,9 @@ at::Tensor fuse(const at::Tensor& x, const at::Tensor& residual, at::Tensor out,
                      TensorRefs{residual_first ? residual : x, residual_first ? x : residual});
     if (keep == Keep::kInput) recorder->save_and_watch(x);
   }
-  if (target != Target::kNew) out.unsafeGetTensorImpl()->bump_version();
   const at::Tensor kept = raw::act_forward(x, residual, out, activation, keep);
+  // After the kernel, as in ATen: a dispatch mode recognises a saved tensor by the version it had.
+  if (target != Target::kNew) out.unsafeGetTensorImpl()->bump_version();
   if (recorder) {
     target == Target::kNew ? recorder->attach_to_new(out) : recorder->attach_to_overwritten(out);
     if (kept.defined()) recorder->save(kept);

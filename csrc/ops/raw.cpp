@@ -87,7 +87,7 @@ TORCH_LIBRARY_FRAGMENT(fused_residual, m) {
       "_norm_forward(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? running_mean, "
       "Tensor? running_var, bool batch_statistics, float momentum, float eps, int activation, float parameter) "
       "-> (Tensor, Tensor)");
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
     m.impl("_act_forward", torch::dispatch(key, act_forward_op));
     m.impl("_norm_forward", torch::dispatch(key, norm_forward_op));
   }

@@ -1,8 +1,8 @@
 from torch import Tensor
 
-# The two operators return None if an argument is not a plain tensor, or a torch function mode is active.
+# The two operators return None if an argument is not a plain tensor or a known option, or if a torch function mode is active.
 def act_residual(
-    x: object, residual: object, activation: str, parameter: float, target: int, strategy: str, /
+    x: object, residual: object, kernel: tuple[str, float], inplace: object, strategy: object, /
 ) -> Tensor | None: ...
 def norm_act_residual(
     x: object,
@@ -18,5 +18,5 @@ def norm_act_residual(
     parameter: float,
     /,
 ) -> Tensor | None: ...
-def check_options(activation: str, parameter: float, target: int, strategy: str, /) -> None: ...
+def check_strategy(activation: str, parameter: float, strategy: str, /) -> None: ...
 def cpu_instruction_set() -> str: ...

@@ -27,17 +27,18 @@ STOCK = {
     "gelu": Stock(lambda x, _: F.gelu(x)),
     "gelu_tanh": Stock(lambda x, _: F.gelu(x, approximate="tanh")),
 }
-_BY_NAME = {name: (name, stock.default_parameter) for name, stock in STOCK.items()}
+ONE_BIT = ("relu", "leaky_relu")
+BY_NAME = {name: (name, stock.default_parameter) for name, stock in STOCK.items()}
 
 # Keyed by `forward`, so that a subclass counts unless it computes something else.
-KERNEL_READERS: dict[object, Callable[[Any], Kernel | None]] = {
-    nn.Tanh.forward: lambda _: _BY_NAME["tanh"],
-    nn.Sigmoid.forward: lambda _: _BY_NAME["sigmoid"],
-    nn.ReLU.forward: lambda _: _BY_NAME["relu"],
+_KERNEL_READERS: dict[object, Callable[[Any], Kernel | None]] = {
+    nn.Tanh.forward: lambda _: BY_NAME["tanh"],
+    nn.Sigmoid.forward: lambda _: BY_NAME["sigmoid"],
+    nn.ReLU.forward: lambda _: BY_NAME["relu"],
     nn.LeakyReLU.forward: lambda module: ("leaky_relu", module.negative_slope),
     nn.ELU.forward: lambda module: ("elu", module.alpha),
-    nn.SiLU.forward: lambda _: _BY_NAME["silu"],
-    nn.GELU.forward: lambda module: _BY_NAME.get({"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate, "")),
+    nn.SiLU.forward: lambda _: BY_NAME["silu"],
+    nn.GELU.forward: lambda module: BY_NAME.get({"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate, "")),
 }
 
 
@@ -55,16 +56,16 @@ def must_be_called(module: nn.Module) -> bool:
 def module_kernel(module: nn.Module) -> Kernel | None:
     """The kernel that computes what the module's class does."""
     kind = type(module)
-    reader = KERNEL_READERS.get(getattr(kind, "stock_class", kind).forward)
+    reader = _KERNEL_READERS.get(kind.forward) or _KERNEL_READERS.get(getattr(kind, "stock_class", kind).forward)
     return reader(module) if reader else None
 
 
 def find_kernel(activation: Activation) -> Kernel | None:
     """None for an activation that has to be called as it is."""
     if isinstance(activation, str):
-        if activation not in _BY_NAME:
+        if activation not in BY_NAME:
             raise ValueError(f"unknown activation {activation!r}; pass a module, or one of {', '.join(STOCK)}")
-        return _BY_NAME[activation]
+        return BY_NAME[activation]
     if isinstance(activation, nn.Module):
         return None if must_be_called(activation) else module_kernel(activation)
     if isinstance(activation, type) or not callable(activation):

@@ -1,53 +1,58 @@
-"""activation(x) + residual in plain torch calls: for compilers and exporters, and for activations with no kernel."""
+"""activation(x) + residual in plain torch calls: for compilers and exporters, and for activations with no kernel.
+
+Stock autograd keeps an activation's input or its result. A copy shields whichever the caller is free to overwrite.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ._activations import STOCK, Kernel
-from ._options import NEW, OVER_RESIDUAL, OVER_X, Strategy, check_strategy
+from ._activations import ONE_BIT, STOCK, Kernel
+from ._options import Inplace, Strategy, check_options
 
 
-def with_stock(x: Tensor, residual: Tensor | None, kernel: Kernel, target: int, strategy: Strategy) -> Tensor:
+def with_stock(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
+    check_options(inplace, strategy)
     name, parameter = kernel
     stock = STOCK[name]
-    shield_x = not stock.keeps_result and (_x_may_change(target, strategy) or name == "leaky_relu")
-    return _run(x, residual, lambda t: stock.function(t, parameter), target, strategy, shield_x, stock.keeps_result)
+    if _x_will_change(x, residual, inplace, strategy):
+        x_kept = _lasting_copy(x)
+    else:
+        # The residual may be a view of x, and a one-bit kernel would not have kept x.
+        x_kept = x.clone() if not stock.keeps_result and (inplace or name in ONE_BIT) else x
+    return _deliver(stock.function(x_kept, parameter), x, residual, inplace, stock.keeps_result)
 
 
 def with_callable(
-    x: Tensor, residual: Tensor | None, activation: Callable[[Tensor], Tensor], target: int, strategy: Strategy
+    x: Tensor, residual: Tensor | None, activation: Callable[[Tensor], Tensor], inplace: Inplace, strategy: Strategy
 ) -> Tensor:
-    shield_x = _x_may_change(target, strategy) or getattr(activation, "inplace", False)
-    return _run(x, residual, activation, target, strategy, shield_x, shield_result=True)
+    check_options(inplace, strategy)
+    shielded = inplace or _x_will_change(x, residual, inplace, strategy) or getattr(activation, "inplace", False)
+    return _deliver(activation(_lasting_copy(x) if shielded else x), x, residual, inplace, is_kept=True)
 
 
-def _x_may_change(target: int, strategy: Strategy) -> bool:
-    return target != NEW or strategy in ("save", "compact")
+def _x_will_change(x: Tensor, residual: Tensor | None, inplace: Inplace, strategy: Strategy) -> bool:
+    return inplace is True or (bool(inplace) and x is residual) or strategy in ("save", "compact")
 
 
-def _run(
-    x: Tensor,
-    residual: Tensor | None,
-    function: Callable[[Tensor], Tensor],
-    target: int,
-    strategy: Strategy,
-    shield_x: bool,
-    shield_result: bool,
-) -> Tensor:
-    """A clone shields what stock autograd keeps from what the caller is free to overwrite."""
-    check_strategy(strategy, target)
-    if target == OVER_RESIDUAL and residual is None:
-        raise ValueError("inplace='residual' needs a residual")
-    activated = function(x.clone() if shield_x else x)
-    if residual is None:
-        result = activated.clone() if shield_result and target == NEW else activated
-    elif target == OVER_RESIDUAL:
+def _lasting_copy(tensor: Tensor) -> Tensor:
+    """Inductor removes a clone and would then keep the original. It fuses a flip of no dimensions, but keeps it."""
+    compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    if compiling and type(tensor) is Tensor and tensor.requires_grad and torch.is_grad_enabled():
+        return tensor.flip(())
+    return tensor.clone()
+
+
+def _deliver(activated: Tensor, x: Tensor, residual: Tensor | None, inplace: Inplace, is_kept: bool) -> Tensor:
+    if inplace == "residual":
+        if residual is None:
+            raise ValueError("inplace='residual' needs a residual")
         return residual.add_(activated)
-    else:
-        result = activated + residual
-    if target != OVER_X:
+    if residual is None and not inplace:
+        return _lasting_copy(activated) if is_kept else activated
+    result = activated if residual is None else activated + residual
+    if not inplace:
         return result
     if isinstance(result, Tensor) and _category(result.dtype) > _category(x.dtype):
         raise RuntimeError(f"cannot write a result of type {result.dtype} over x of type {x.dtype}")

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _unfused
-from ._activations import Activation, Kernel, find_kernel, must_be_called
+from ._activations import BY_NAME, Activation, Kernel, find_kernel, must_be_called
 from ._extension import _C
-from ._options import NEW, OVER_RESIDUAL, OVER_X, Inplace, Strategy, check_strategy, target_of
+from ._options import Inplace, Strategy, check_options
 
 _ops = torch.ops.fused_residual
 _BATCH_NORM_FORWARD = nn.BatchNorm2d.forward
@@ -19,7 +19,7 @@ def tanh_residual(
     x: Tensor, residual: Tensor | None, *, inplace: Inplace = False, strategy: Strategy = "auto"
 ) -> Tensor:
     """`tanh(x) + residual`; see `act_residual`."""
-    return act_residual(x, residual, "tanh", inplace=inplace, strategy=strategy)
+    return run_kernel(x, residual, BY_NAME["tanh"], inplace, strategy)
 
 
 def act_residual(
@@ -42,30 +42,29 @@ def act_residual(
     """
     kernel = find_kernel(activation)
     if kernel is None:
-        assert not isinstance(activation, str)
-        return _unfused.with_callable(x, residual, activation, target_of(inplace), strategy)
-    return run_kernel(x, residual, kernel, target_of(inplace), strategy)
+        return _unfused.with_callable(x, residual, activation, inplace, strategy)  # type: ignore[arg-type]
+    return run_kernel(x, residual, kernel, inplace, strategy)
 
 
-def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, target: int, strategy: Strategy) -> Tensor:
-    check_strategy(strategy, target)
+def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
     if not is_dynamo_compiling():
-        result = _C.act_residual(x, residual, kernel[0], kernel[1], target, strategy)
+        result = _C.act_residual(x, residual, kernel, inplace, strategy)
         if result is not None:
             return result
     if is_compiling():
-        return _unfused.with_stock(x, residual, kernel, target, strategy)
+        return _unfused.with_stock(x, residual, kernel, inplace, strategy)
+    check_options(inplace, strategy)
     _check_tensor("x", x)
-    if isinstance(residual, Number) and target != OVER_RESIDUAL:
-        return _unfused.with_stock(x, residual, kernel, target, strategy)
-    if residual is not None:
-        _check_tensor("residual", residual)
-    if target == OVER_RESIDUAL:
+    if inplace == "residual":
         if residual is None:
             raise ValueError("inplace='residual' needs a residual")
+        _check_tensor("residual", residual)
         return _ops.act_residual_into_.default(residual, x, *kernel, strategy)
-    operator = _ops.act_residual_ if target == OVER_X else _ops.act_residual
-    return operator.default(x, residual, *kernel, strategy)
+    if isinstance(residual, Number):
+        return _unfused.with_stock(x, residual, kernel, inplace, strategy)
+    if residual is not None:
+        _check_tensor("residual", residual)
+    return (_ops.act_residual_ if inplace else _ops.act_residual).default(x, residual, *kernel, strategy)
 
 
 def norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.Module, activation: Activation) -> Tensor:
@@ -88,7 +87,7 @@ def is_fusable_norm(norm: nn.Module) -> bool:
 
 def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchNorm2d, kernel: Kernel) -> Tensor:
     if norm.eps <= 0:  # which torch versions refuse differs
-        return run_kernel(norm(x), residual, kernel, NEW, "auto")
+        return run_kernel(norm(x), residual, kernel, False, "auto")
     norm._check_input_dim(x)
     tracks = norm.training and norm.track_running_stats
     mean, variance = (norm.running_mean, norm.running_var) if tracks or not norm.training else (None, None)

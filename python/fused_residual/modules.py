@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from ._activations import Activation, find_kernel
+from ._activations import BY_NAME, Activation, find_kernel
 from ._extension import _C
-from ._options import Inplace, Strategy, check_strategy, target_of
-from .functional import act_residual, norm_act_residual
+from ._options import Inplace, Strategy, check_options
+from .functional import act_residual, norm_act_residual, run_kernel
 
 
 class FusedActResidual(nn.Module):
@@ -13,10 +13,9 @@ class FusedActResidual(nn.Module):
 
     def __init__(self, activation: Activation, inplace: Inplace = False, strategy: Strategy = "auto") -> None:
         super().__init__()
-        kernel, target = find_kernel(activation), target_of(inplace)
-        check_strategy(strategy, target)
-        if kernel is not None:
-            _C.check_options(*kernel, target, strategy)
+        check_options(inplace, strategy)
+        if kernel := find_kernel(activation):
+            _C.check_strategy(*kernel, strategy)
         self.activation = activation
         self.inplace = inplace
         self.strategy = strategy
@@ -33,6 +32,10 @@ class FusedTanhResidual(FusedActResidual):
 
     def __init__(self, inplace: Inplace = False, strategy: Strategy = "auto") -> None:
         super().__init__("tanh", inplace, strategy)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        # On a small tensor, each Python call saved is a few percent of the whole.
+        return run_kernel(x, residual, BY_NAME["tanh"], self.inplace, self.strategy)
 
     def extra_repr(self) -> str:
         return f"inplace={self.inplace!r}, strategy={self.strategy!r}"

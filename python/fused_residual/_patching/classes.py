@@ -10,15 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _unfused
-from .._activations import find_kernel, module_kernel
-from .._options import NEW, OVER_X, Strategy
+from .._activations import ONE_BIT, find_kernel, module_kernel
+from .._options import Strategy
 from ..functional import is_fusable_norm, norm_act_residual, run_kernel
 
 _ALWAYS_KEEP_RESULT = {
     kind.forward for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.Softmin, nn.Softmax2d, nn.LogSoftmax)
 }
 _KEEP_RESULT_IN_PLACE = {kind.forward for kind in (nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.RReLU)}
-_ONE_BIT_KERNELS = ("relu", "leaky_relu")
 
 
 class Patched(nn.Module):
@@ -33,13 +32,13 @@ class InplaceSafe(Patched):
     """An activation whose input and result may both be overwritten."""
 
     def forward(self, input: Tensor) -> Tensor:
-        target = OVER_X if getattr(self, "inplace", False) else NEW
+        inplace = bool(self.__dict__.get("inplace"))
         kernel = module_kernel(self)
         if kernel is None:
             stock_forward = functools.partial(self.stock_class.forward, self)
-            return _unfused.with_callable(input, None, stock_forward, target, "auto")
-        strategy: Strategy = "auto" if kernel[0] in _ONE_BIT_KERNELS else "save"
-        return run_kernel(input, None, kernel, target, strategy)
+            return _unfused.with_callable(input, None, stock_forward, inplace, "auto")
+        strategy: Strategy = "auto" if kernel[0] in ONE_BIT else "save"
+        return run_kernel(input, None, kernel, inplace, strategy)
 
 
 class FusedSequential(Patched):
@@ -71,7 +70,7 @@ def keeps_result(module: nn.Module) -> bool:
 
 def would_keep_one_bit(module: nn.Module) -> bool:
     kernel = module_kernel(module)
-    return kernel is not None and kernel[0] in _ONE_BIT_KERNELS and not isinstance(module, Patched)
+    return kernel is not None and kernel[0] in ONE_BIT and not isinstance(module, Patched)
 
 
 def runs_children_in_order(module: nn.Module) -> bool:
@@ -79,17 +78,18 @@ def runs_children_in_order(module: nn.Module) -> bool:
     return kind.forward is nn.Sequential.forward and getattr(kind, "__iter__", None) is nn.Sequential.__iter__
 
 
-def swap_class(module: nn.Module, mixin: type[Patched]) -> None:
-    module.__class__ = _patched_class(mixin, type(module))
+def swap_class(module: object, mixin: type) -> None:
+    stock_class: type = type(module)
+    module.__class__ = _patched_class(mixin, stock_class)
 
 
-def restore(mixin_name: str, stock_class: type[nn.Module]) -> nn.Module:
+def restore(mixin_name: str, stock_class: type) -> nn.Module:
     """Pickles of patched models name this function and the mixins, so those names are a stored format."""
     mixin = {"InplaceSafe": InplaceSafe, "FusedSequential": FusedSequential}[mixin_name]
     return object.__new__(_patched_class(mixin, stock_class))
 
 
 @functools.cache
-def _patched_class(mixin: type[Patched], stock_class: type[nn.Module]) -> type[nn.Module]:
+def _patched_class(mixin: type, stock_class: type) -> type[nn.Module]:
     name = ("InplaceSafe" if mixin is InplaceSafe else "Fused") + stock_class.__name__
     return type(name, (mixin, stock_class), {"stock_class": stock_class, "mixin": mixin, "__module__": __name__})

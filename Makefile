@@ -1,0 +1,90 @@
+# Every target does its own set-up, in a virtual environment inside the checkout.
+PYTHON ?= python3
+VENV ?= .venv
+# A machine with a GPU gets the newest torch; any other the one that CI tests.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+OLDEST_TORCH := torch==2.11.0
+NEWEST_TORCH := torch==2.16.0
+
+BIN := $(abspath $(VENV))/bin
+CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+GPU_TESTS := tests/test_layouts.py tests/test_norm.py tests/test_compact.py
+
+.PHONY: bench bench-full test test-slow lint build cuda-check test-versions test-sanitized gpu-check clean
+
+bench: build
+	$(BIN)/python -m pytest benchmarks
+
+bench-full: build
+	$(BIN)/python -m pytest benchmarks --full
+
+test: build
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+test-slow: build
+	$(BIN)/python -m pytest -m slow -s $(PYTEST_FLAGS)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+$(VENV)/.ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+# ninja recompiles only what changed.
+build: $(VENV)/.ready
+	PATH="$(BIN):$$PATH" $(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/pip show --quiet fused-residual 2>/dev/null || \
+	  PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+
+# Builds a package of its own in folder $(2) with Python $(1), so that the checkout's extension stays as it is.
+build-aside = $(1) setup.py --quiet build --build-base $(2) --build-lib $(2)/lib
+
+# Needs nvcc, and no GPU.
+cuda-check: CUDA_VENV ?= .venv-cuda
+cuda-check: CUDA_TORCH ?= torch==2.14.1
+cuda-check:
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile '$(CUDA_TORCH)' 'setuptools>=77' ninja numpy
+	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" FUSED_RESIDUAL_CUDA=1 TORCH_CUDA_ARCH_LIST=9.0 \
+	  $(call build-aside,python,build/cuda)
+	PYTHONPATH=build/cuda/lib $(CUDA_VENV)/bin/python scripts/check_machine_code.py
+
+test-versions:
+	$(MAKE) test-version VENV=.venv-oldest TORCH=$(OLDEST_TORCH)
+	$(MAKE) test-version VENV=.venv-newest TORCH=$(NEWEST_TORCH)
+
+.PHONY: test-version
+test-version: FOLDER = build/$(notdir $(VENV))
+test-version: $(VENV)/.ready
+	PATH="$(BIN):$$PATH" TORCH_CUDA_ARCH_LIST=$${TORCH_CUDA_ARCH_LIST:-9.0+PTX} $(call build-aside,python,$(FOLDER))
+	PYTHONPATH=$(abspath $(FOLDER))/lib $(BIN)/python -m pytest -m 'not slow and not native' $(PYTEST_FLAGS)
+
+# Python is not instrumented, so the sanitizer's runtime is preloaded, with the C++ library whose exceptions it hooks.
+test-sanitized: SANITIZE := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+test-sanitized: $(VENV)/.ready
+	PATH="$(BIN):$$PATH" FUSED_RESIDUAL_CUDA=0 FUSED_RESIDUAL_FLAGS='-O1 $(SANITIZE)' \
+	  $(call build-aside,python,build/sanitized)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath build/sanitized/lib) $(BIN)/python -m pytest --capture=sys \
+	  -k 'not no_leak' $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact derivatives in_place \
+	  interface layouts norm patching resources torch_features)) $(PYTEST_FLAGS)
+
+# Offline, with the torch, pytest and pandas that $(PYTHON) already has.
+gpu-check: export PYTHONPATH := $(abspath build/gpu/lib):$(PYTHONPATH)
+gpu-check:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "no GPU"'
+	FUSED_RESIDUAL_CUDA=1 $(call build-aside,$(PYTHON),build/gpu)
+	$(PYTHON) -m pytest -q -m 'cuda and not slow' $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=fused_residual \
+	  $(PYTHON) -m pytest -q -m 'cuda and not slow' $(GPU_TESTS) \
+	  -k '(matches_stock and silu) or every_length or result_is_unchanged or gradients_in_any_layout'
+	$(PYTHON) -m pytest benchmarks --device cuda --out \
+	  results/$$($(PYTHON) -c 'import torch; print(torch.cuda.get_device_name().lower().replace(" ", "-"))')
+
+clean:
+	rm -rf build python/*.egg-info python/fused_residual/*.so python/fused_residual/_build.json
