@@ -49,7 +49,7 @@ cuda-check: CUDA_VENV ?= .venv-cuda
 cuda-check: CUDA_TORCH ?= torch==2.14.1
 cuda-check:
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install --quiet --no-compile '$(CUDA_TORCH)' 'setuptools>=77' ninja numpy
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile '$(CUDA_TORCH)' 'setuptools>=77' ninja numpy
 	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" FUSED_RESIDUAL_CUDA=1 TORCH_CUDA_ARCH_LIST=9.0 \
 	  $(call build-aside,python,build/cuda)
 	PYTHONPATH=build/cuda/lib $(CUDA_VENV)/bin/python scripts/check_machine_code.py

@@ -129,9 +129,17 @@ def test_a_symbolic_trace_compiles(device, operation):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_jit_trace(device, operation):
     ours, stock = operation.pair(device)
-    traced = torch.jit.trace(ours, inputs(device), check_trace=False)
+    traced = torch.jit.trace(ours, inputs(device))
     assert "fused_residual::" not in str(traced.inlined_graph)
     assert_agree(traced, stock, *inputs(device, shape=(6, 3, 7)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_taken_without_gradients_may_be_added_to(device):
+    x, residual = inputs(device)
+    with torch.no_grad():
+        traced = torch.jit.trace(fr.FusedActResidual("tanh"), x)
+    assert_agree(lambda x, r: traced(x).add_(r), lambda x, r: x.tanh() + r, x, residual)
 
 
 @every_stateless_operation

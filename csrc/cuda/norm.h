@@ -64,7 +64,7 @@ struct NormThread {
     if constexpr (kMoments) {
       const Lanes first = Lanes::load(job.x, index);
       FR_UNROLL for (int i = 0; i < kLanes; ++i) coefficients[i][kMean] =
-          grid.by_column ? first.lane[i] : first.lane[0];
+          select(grid.by_column, S(first.lane[i]), S(first.lane[0]));
     } else {
       FR_UNROLL for (int i = 0; i < kLanes; ++i) {
         FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) {

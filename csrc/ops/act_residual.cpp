@@ -101,7 +101,8 @@ at::Tensor with_aten(const at::Tensor& x, const at::Tensor& residual, const Opti
   const bool keeps_result = aten::keeps_result(options.activation);
   const bool x_may_change = options.target != Target::kNew || options.strategy == Strategy::kSave ||
                             options.strategy == Strategy::kCompact || has_two_slopes(options.activation);
-  const bool recording = at::GradMode::is_enabled();
+  // A trace may be run with gradients, however it was taken.
+  const bool recording = at::GradMode::is_enabled() || !is_running_eagerly();
   const at::Tensor activated =
       aten::value(options.activation, recording && !keeps_result && x_may_change ? x.clone() : x);
   if (options.target == Target::kResidual) return residual.add_(activated);

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-# The two operators return None if an argument is not a plain tensor or a known option, or if a torch function mode is active.
+# The two operators return None for anything but plain tensors and known options, and under a torch function mode.
 def act_residual(
     x: object, residual: object, kernel: tuple[str, float], inplace: object, strategy: object, /
 ) -> Tensor | None: ...

@@ -57,7 +57,7 @@ def test_an_interrupted_run_leaves_earlier_results_whole(tmp_path, monkeypatch):
 
 def test_a_missing_extra_gets_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    message = "fused-residual: pandas not installed; run: pip install 'fused-residual[bench]'\n"
+    message = "fused-residual: the bench extra is not installed; run: pip install pandas\n"
     assert cli("bench", "--shape", "8") == (2, "", message)
 
 

@@ -47,7 +47,7 @@ def require_extra(*more_modules: str) -> None:
     modules = ("matplotlib", "pandas", "psutil", "tqdm", *more_modules)
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
     if missing:
-        raise BenchError(f"{', '.join(missing)} not installed; run: pip install 'fused-residual[bench]'")
+        raise BenchError(f"the bench extra is not installed; run: pip install {' '.join(missing).replace('_', '-')}")
 
 
 def _shape(text: str) -> tuple[int, ...]:
