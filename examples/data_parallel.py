@@ -21,10 +21,7 @@ class Block(nn.Module):
         return self.join(self.linear(x), x)
 
 
-def main() -> None:
-    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
-    dist.init_process_group("nccl" if on_gpus else "gloo")
+def train(device: torch.device) -> None:
     torch.manual_seed(dist.get_rank())
     model = nn.parallel.DistributedDataParallel(nn.Sequential(Block(16), Block(16), nn.Linear(16, 1)).to(device))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -36,6 +33,14 @@ def main() -> None:
         optimizer.step()
         if step % 20 == 0 and dist.get_rank() == 0:
             print(f"step {step:3}  loss {loss.item():.4f}")
+
+
+def main() -> None:
+    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
+    dist.init_process_group("nccl" if on_gpus else "gloo")
+    train(device)
+    dist.barrier()
     dist.destroy_process_group()
 
 

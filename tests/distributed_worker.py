@@ -1,9 +1,11 @@
 """Run by test_distributed.py under torchrun: every rank compares itself with one process on the whole batch."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from operations import OPERATIONS, REPRESENTATIVES, inputs
-from test_training import Network
+from test_training import network
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -23,11 +25,11 @@ def gradients(model, batches):
 def networks(operation):
     for joins in zip(*(operation.pair("cpu") for _ in range(2)), strict=True):
         torch.manual_seed(1)
-        yield Network(joins).double()
+        yield network(joins).double()
 
 
 def shard(model, mesh):
-    for module in (*model.layers, *model.joins, model):
+    for module in (*model[:-1], model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -63,4 +65,6 @@ if __name__ == "__main__":
     check_data_parallel(lambda model: shard(model, device_mesh))
     check_dtensor(device_mesh)
     print("agreed", flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)

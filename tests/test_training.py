@@ -26,23 +26,23 @@ def test_the_hourglass_has_the_gradients_of_its_out_of_place_twin(device):
     ours = Hourglass().to(device, torch.float64)
     twin = copy.deepcopy(ours)
     twin.join = Stock(nn.Tanh(), nn.Identity())
-    batches = [(torch.rand(2, 1, 8, 8, device=device, dtype=torch.float64),) * 2]
-    batches = [(x, target.float()) for x, target in batches]
+    pictures = torch.rand(2, 1, 8, 8, device=device)
+    batches = [(pictures.double(), pictures)]
     assert_close(losses(ours, batches, 20), losses(twin, batches, 20))
     assert_close([p.grad for p in ours.parameters()], [p.grad for p in twin.parameters()])
 
 
-class Network(nn.Module):
-    def __init__(self, joins):
+class Block(nn.Module):
+    def __init__(self, join):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in joins)
-        self.joins = nn.ModuleList(joins)
-        self.head = nn.Linear(16, 1)
+        self.linear, self.join = nn.Linear(16, 16), join
 
     def forward(self, x):
-        for layer, join in zip(self.layers, self.joins, strict=True):
-            x = join(layer(x), x)
-        return self.head(x)
+        return self.join(self.linear(x), x)
+
+
+def network(joins):
+    return nn.Sequential(*map(Block, joins), nn.Linear(16, 1))
 
 
 @representatives
@@ -52,6 +52,6 @@ def test_the_loss_curve_follows_stock(device, operation, autocast, tolerance):
     curves = []
     for joins in zip(*(operation.pair(device, torch.float32) for _ in range(3)), strict=True):
         torch.manual_seed(1)
-        curves.append(losses(Network(joins).to(device), batches, 300, autocast).view(-1, len(batches)).mean(1))
+        curves.append(losses(network(joins).to(device), batches, 300, autocast).view(-1, len(batches)).mean(1))
     assert_close(*curves, rtol=tolerance, atol=0)
     assert curves[0][-1] < curves[0][0] / 2

@@ -87,8 +87,11 @@ void check_elementwise(ElementwiseJob job, Dtype dtype, Layout layout, int64_t w
   }
   run_backend(job);
   for (int64_t i = 0; i < job.numel; ++i) {
+    // The higher orders add up products of their inputs, whose rounding errors are relative to those products.
+    double allowed = tolerance(dtype);
+    for (int k = 1; k < StepT::kInputs && StepT::kInputs > 2; ++k) allowed *= std::fmax(1, std::abs(expected[i].in[k]));
     for (int k = 0; k < StepT::kOutputs; ++k) {
-      if (job.outputs[k].data) expect_near("output", at(job.outputs[k], i), expected[i].out[k], tolerance(dtype));
+      if (job.outputs[k].data) expect_near("output", at(job.outputs[k], i), expected[i].out[k], allowed);
     }
     if (StepT::kCodes == Codes::kWriteBits) expect_near("bit", codes[i / 8] >> i % 8 & 1, expected[i].bit, 0);
     if (StepT::kCodes == Codes::kWriteBytes) expect_near("byte", codes[i] + 0.5 - expected[i].byte, 0, 0.501);
