@@ -15,6 +15,8 @@ from operations import (
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
@@ -126,7 +128,7 @@ def test_a_symbolic_trace_compiles(device, operation):
 
 
 @every_operation
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_jit
 def test_jit_trace(device, operation):
     ours, stock = operation.pair(device)
     traced = torch.jit.trace(ours, inputs(device))
@@ -134,7 +136,7 @@ def test_jit_trace(device, operation):
     assert_agree(traced, stock, *inputs(device, shape=(6, 3, 7)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_jit
 def test_a_trace_taken_without_gradients_may_be_added_to(device):
     x, residual = inputs(device)
     with torch.no_grad():

@@ -122,7 +122,7 @@ def test_type_promotion(device, name, strategy, shapes):
 
 
 @pytest.mark.parametrize("inplace", [True, "residual"])
-@pytest.mark.parametrize("dtypes", itertools.permutations([torch.bfloat16, torch.float32, torch.float64], 2), ids=str)
+@pytest.mark.parametrize("dtypes", list(itertools.permutations(DTYPES[:3], 2)), ids=str)
 def test_in_place_keeps_the_dtype_of_the_target(device, inplace, dtypes):
     x, residual = (maker(device, dtype)(1001).requires_grad_() for dtype in dtypes)
     dtype = dtypes[inplace == "residual"]
