@@ -45,8 +45,9 @@ CXX_FLAGS += os.environ.get("FUSED_RESIDUAL_FLAGS", "").split()
 class Build(cpp_extension.BuildExtension):
     def finalize_options(self) -> None:
         super().finalize_options()
-        # Objects built against one torch are of no use with another.
-        self.build_temp: str = os.path.join(self.build_temp, f"torch-{torch.__version__}")
+        # An editable install shares its objects with `build_ext --inplace`. Those of another torch are of no use.
+        base: str = "build/temp.inplace" if self.inplace else self.build_temp
+        self.build_temp: str = os.path.join(base, f"torch-{torch.__version__}")
 
     def build_extension(self, extension: Extension) -> None:
         def compile_with(source: str, flags: list[str]) -> list[str]:

@@ -13,20 +13,6 @@ struct SlopeRange {
   double low, high;
 };
 
-template <class V>
-struct Logistic {
-  V value, slope;
-
-  // From exp(-|x|), which cannot overflow, so both results keep their relative accuracy in the tails.
-  FR_INLINE explicit Logistic(V x) {
-    const V decay = exp_nonpositive(minus_abs(x));
-    const V upper = divide(V(1), V(1) + decay);
-    const V lower = decay * upper;
-    value = select(x < V(0), lower, upper);
-    slope = lower * upper;
-  }
-};
-
 // A smooth activation has `value`, `slope` and `slope_range`.
 template <class Act>
 struct Smooth {
@@ -80,11 +66,18 @@ struct Sigmoid : Smooth<Sigmoid> {
 
   template <class V>
   static FR_INLINE V value(V x, V) {
-    return Logistic<V>(x).value;
+    return logistic(x);
   }
+  // Not value (1 - value), which cancels to 0 in saturation.
   template <class V>
   static FR_INLINE V slope(V x, V) {
-    return Logistic<V>(x).slope;
+    const V decay = exp_nonpositive(minus_abs(x));
+    const V sum = decay + V(1);
+    return divide(decay, sum * sum);
+  }
+  template <class V>
+  static FR_INLINE V coarse_slope(V, V value, V) {
+    return mul_add(-value, value, value);
   }
 };
 
@@ -147,12 +140,12 @@ struct Silu : Smooth<Silu> {
 
   template <class V>
   static FR_INLINE V value(V x, V) {
-    return x * Logistic<V>(x).value;
+    return x * logistic(x);
   }
   template <class V>
   static FR_INLINE V slope(V x, V) {
-    const Logistic<V> logistic(x);
-    return mul_add(x, logistic.slope, logistic.value);
+    const V share = logistic(x);
+    return mul_add(x * share, V(1) - share, share);
   }
 };
 
@@ -179,17 +172,17 @@ struct GeluTanh : Smooth<GeluTanh> {
   static SlopeRange slope_range(double) { return {-0.13, 1.13}; }
 
   template <class V>
-  static FR_INLINE Logistic<V> share(V x) {
-    return Logistic<V>(x * mul_add(x * x, V(kCubic), V(kLinear)));
+  static FR_INLINE V share(V x) {
+    return logistic(x * mul_add(x * x, V(kCubic), V(kLinear)));
   }
   template <class V>
   static FR_INLINE V value(V x, V) {
-    return x * share(x).value;
+    return x * share(x);
   }
   template <class V>
   static FR_INLINE V slope(V x, V) {
-    const Logistic<V> logistic = share(x);
-    return mul_add(x * logistic.slope, mul_add(x * x, V(3 * kCubic), V(kLinear)), logistic.value);
+    const V part = share(x);
+    return mul_add(x * part * (V(1) - part), mul_add(x * x, V(3 * kCubic), V(kLinear)), part);
   }
 };
 
@@ -212,6 +205,13 @@ auto visit_activation(int index, Visitor visitor) {
 template <class Act>
 bool is(const Activation& activation) {
   return visit_activation(activation.index, [](auto act) { return std::is_same_v<decltype(act), Act>; });
+}
+
+template <class Act>
+Activation activation_of(double parameter) {
+  Activation activation{0, parameter};
+  while (!is<Act>(activation)) ++activation.index;
+  return activation;
 }
 
 inline bool has_two_slopes(const Activation& activation) {

@@ -49,6 +49,12 @@ auto visit_dtype(Dtype dtype, Visitor visitor) {
 
 FR_INLINE int64_t size_of(Dtype dtype) { return dtype == Dtype::kDouble ? 8 : dtype == Dtype::kFloat ? 4 : 2; }
 
+template <class Void>
+Void* advance(Void* data, Dtype dtype, int64_t elements) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  return static_cast<Byte*>(data) + elements * size_of(dtype);
+}
+
 FR_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class Scalar>

@@ -36,7 +36,7 @@ FR_INLINE IfScalar<S> minus_abs(S x) {
   return -::fabs(x);
 }
 
-// For a divisor near 1, where the GPU's short division is good to 2 ulp.
+// The GPU's short division is good to 2 ulp, and gives 0 for a divisor above 2^126.
 template <class S>
 FR_INLINE IfScalar<S> divide(S a, S b) {
 #ifdef __CUDA_ARCH__
@@ -58,6 +58,11 @@ FR_INLINE IfScalar<S> exp_nonpositive(S x) {
 template <class S>
 FR_INLINE IfScalar<S> expm1_nonpositive(S x) {
   return ::expm1(x);
+}
+
+template <class S>
+FR_INLINE IfScalar<S> logistic(S x) {
+  return divide(S(1), 1 + ::exp(-x));
 }
 
 template <class S>

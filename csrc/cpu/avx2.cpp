@@ -10,7 +10,7 @@
 
 namespace fused_residual::cpu::avx2 {
 constexpr const char* kName = "avx2";
-constexpr int kRegisterBytes = 32, kParts = 4;
+constexpr int kRegisterBytes = 32;
 }  // namespace fused_residual::cpu::avx2
 
 #include "registers.h"

@@ -8,7 +8,7 @@
 
 namespace fused_residual::cpu::FR_ISA {
 
-template <class S>
+template <class S, int kParts>
 struct Mask {
   static constexpr int kBytes = kParts * kWidth<S> / 8;
   Flags<S> part[kParts];
@@ -19,27 +19,29 @@ struct Mask {
     return result;
   }
 
-  static FR_INLINE Mask from_bits(uint32_t bits) {
+  static FR_INLINE Mask from_bits(uint64_t bits) {
     Mask result;
-    FR_EACH_PART result.part[i] = Ops<S>::from_bits(bits, i * kWidth<S>);
+    FR_EACH_PART result.part[i] = Ops<S>::from_bits(bits >> i * kWidth<S> / 32 * 32, i * kWidth<S> % 32);
     return result;
   }
 
   static FR_INLINE Mask load(const uint8_t* from) {
-    uint32_t bits = 0;
+    uint64_t bits = 0;
     __builtin_memcpy(&bits, from, kBytes);
     return from_bits(bits);
   }
 
   FR_INLINE void store(uint8_t* to) const {
-    uint32_t bits = 0;
-    FR_EACH_PART bits |= Ops<S>::to_bits(part[i]) << (i * kWidth<S>);
+    uint64_t bits = 0;
+    FR_EACH_PART bits |= uint64_t{Ops<S>::to_bits(part[i])} << (i * kWidth<S>);
     __builtin_memcpy(to, &bits, kBytes);
   }
 };
 
-template <class S>
+template <class S, int kParts>
 struct Batch {
+  using Scalar = S;
+  using Condition = Mask<S, kParts>;
   static constexpr int kLanes = kParts * kWidth<S>;
   static_assert(kBlock % kLanes == 0 && kLanes % 8 == 0 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
   Register<S> part[kParts];
@@ -75,13 +77,16 @@ struct Batch {
   }
 };
 
+template <class V>
+concept IsBatch = requires { V::kLanes; };
+
 // The second operand may be a plain number.
-#define FR_BINARY(Result, name, expression)                                              \
-  template <class S>                                                                     \
-  FR_INLINE Result<S> name(const Batch<S>& a, const std::type_identity_t<Batch<S>>& b) { \
-    Result<S> result;                                                                    \
-    FR_EACH_PART result.part[i] = expression;                                            \
-    return result;                                                                       \
+#define FR_BINARY(Result, name, expression)                                                                      \
+  template <class S, int kParts>                                                                                 \
+  FR_INLINE Result<S, kParts> name(const Batch<S, kParts>& a, const std::type_identity_t<Batch<S, kParts>>& b) { \
+    Result<S, kParts> result;                                                                                    \
+    FR_EACH_PART result.part[i] = expression;                                                                    \
+    return result;                                                                                               \
   }
 
 FR_BINARY(Batch, operator+, a.part[i] + b.part[i])
@@ -95,32 +100,33 @@ FR_BINARY(Mask, operator<, a.part[i] < b.part[i])
 FR_BINARY(Mask, operator<=, a.part[i] <= b.part[i])
 #undef FR_BINARY
 
-template <class S>
-FR_INLINE Batch<S> operator-(const Batch<S>& a) {
-  Batch<S> result;
+template <class S, int kParts>
+FR_INLINE Batch<S, kParts> operator-(const Batch<S, kParts>& a) {
+  Batch<S, kParts> result;
   FR_EACH_PART result.part[i] = -a.part[i];
   return result;
 }
 
-template <class S>
-FR_INLINE Batch<S> select(const Mask<S>& mask, const Batch<S>& yes, const Batch<S>& no) {
-  Batch<S> result;
+template <class S, int kParts>
+FR_INLINE Batch<S, kParts> select(const Mask<S, kParts>& mask, const Batch<S, kParts>& yes,
+                                  const Batch<S, kParts>& no) {
+  Batch<S, kParts> result;
   FR_EACH_PART result.part[i] = mask.part[i] ? yes.part[i] : no.part[i];
   return result;
 }
 
-template <class S>
-FR_INLINE Batch<S> mul_add(const Batch<S>& a, const Batch<S>& b, const Batch<S>& c) {
-  Batch<S> result;
+template <class S, int kParts>
+FR_INLINE Batch<S, kParts> mul_add(const Batch<S, kParts>& a, const Batch<S, kParts>& b, const Batch<S, kParts>& c) {
+  Batch<S, kParts> result;
   FR_EACH_PART result.part[i] = Ops<S>::mul_add(a.part[i], b.part[i], c.part[i]);
   return result;
 }
 
 // Moves the lowest bits of the mantissa into the exponent.
-template <class S>
-FR_INLINE Batch<S> shift_into_exponent(const Batch<S>& a) {
+template <class S, int kParts>
+FR_INLINE Batch<S, kParts> shift_into_exponent(const Batch<S, kParts>& a) {
   using Bits = Like<std::make_unsigned_t<Integer<S>>, S>;
-  Batch<S> result;
+  Batch<S, kParts> result;
   FR_EACH_PART result.part[i] = (Register<S>)((Bits)a.part[i] << (std::numeric_limits<S>::digits - 1));
   return result;
 }

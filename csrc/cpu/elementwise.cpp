@@ -8,13 +8,9 @@
 namespace fused_residual::cpu {
 namespace {
 
-// Elements per thread below which waking it costs more than it saves.
-constexpr int64_t kSmoothGrain = 6144, kTwoSlopesGrain = 16384;
+// The work below which waking a thread costs more than it saves. Arithmetic goes by registers, and memory by elements.
+constexpr int64_t kSmoothGrainRegisters = 2048, kTwoSlopesGrain = 32768;
 constexpr int64_t kChunk = 2048;
-
-char* advance(void* data, Dtype dtype, int64_t elements) {
-  return static_cast<char*>(data) + elements * size_of(dtype);
-}
 
 class Worker {
  public:
@@ -123,7 +119,8 @@ class Worker {
 }  // namespace
 
 void run(const ElementwiseJob& job) {
-  const int64_t grain = has_two_slopes(job.activation) ? kTwoSlopesGrain : kSmoothGrain;
+  const int64_t lanes = kernels().register_bytes / std::max<int64_t>(size_of(job.dtype), sizeof(float));
+  const int64_t grain = has_two_slopes(job.activation) ? kTwoSlopesGrain : kSmoothGrainRegisters * lanes;
   parallel_for(ceil_div(job.numel, kBlock), grain / kBlock, [&](int64_t first, int64_t last) {
     Worker(job).run(first * kBlock, std::min(last * kBlock, job.numel));
   });

@@ -1,38 +1,41 @@
 // The inner loops, compiled once per instruction set. The including file defines FR_ISA, the namespace that keeps
-// each copy apart, and in it kRegisterBytes and kParts.
+// each copy apart, and in it kName and kRegisterBytes.
 #pragma once
 
 #include "math.h"
 
 namespace fused_residual::cpu::FR_ISA {
 
+// Four registers keep the arithmetic units busy. Rows can be too short for that many.
+inline constexpr int kParts = 4;
+template <class S>
+using RowBatch = Batch<S, std::min<int>(kParts, kShortestRow / kWidth<S>)>;
+
 // An array that may be absent, and then reads as -0. A branch here would make the compiler load early and spill.
-template <class T>
+template <class V, class T>
 class Source {
  public:
   FR_INLINE void open(const void* array) {
     data_ = array ? static_cast<const T*>(array) : absent_;
     index_mask_ = array ? -1 : 0;
-    if (!array) Batch<Wide<T>>(-0.0).store(absent_);
+    if (!array) V(-0.0).store(absent_);
   }
-  FR_INLINE Batch<Wide<T>> operator[](int64_t index) const {
-    return Batch<Wide<T>>::load(data_ + (index & index_mask_));
-  }
+  FR_INLINE V operator[](int64_t index) const { return V::load(data_ + (index & index_mask_)); }
 
  private:
   const T* data_;
   int64_t index_mask_;
-  T absent_[kBlock];
+  T absent_[V::kLanes];
 };
 
 template <class StepT, class T>
 void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t count) {
   using S = Wide<T>;
-  using V = Batch<S>;
+  using V = Batch<S, kParts>;
   // Local copies, which the stores below cannot be suspected of changing.
   const Constants<S> constants = job.constants<S>();
   const Arrays arrays = given;
-  Source<T> sources[StepT::kInputs];
+  Source<V, T> sources[StepT::kInputs];
   FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) sources[k].open(arrays.inputs[k]);
   for (int64_t index = 0; index < count; index += V::kLanes) {
     Element<V> e;
@@ -42,7 +45,7 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
         __builtin_memcpy(copy + index, static_cast<const T*>(arrays.inputs[0]) + index, V::kLanes * sizeof(T));
       }
     }
-    if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = Mask<S>::load(arrays.codes + index / 8);
+    if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = V::Condition::load(arrays.codes + index / 8);
     if constexpr (StepT::kCodes == Codes::kReadBytes) e.byte = V::load(arrays.codes + index);
     StepT::apply(e, constants);
     if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
@@ -55,7 +58,7 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
 
 template <class From, class To>
 void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
-  using V = Batch<Wide<From>>;
+  using V = RowBatch<Wide<From>>;
   const auto convert = [](From value) -> To {
     if constexpr (std::is_same_v<From, To>) return value;
     return static_cast<Wide<To>>(static_cast<Wide<From>>(value));
@@ -86,46 +89,57 @@ void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
   }
 }
 
-// A row's last batch moves back to end with the row. Lanes that it repeats are stored twice and summed once.
+// A row's last batch moves back to end with the row. Lanes that it repeats count once.
 template <class StepT, class T, bool kByColumn>
 void norm_loop(const NormTile& given) {
   using S = Wide<T>;
-  using V = Batch<S>;
+  using V = RowBatch<S>;
   const NormTile tile = given;
   const V parameter = static_cast<S>(tile.parameter);
-  Source<T> other;
+  Source<V, T> other;
   other.open(tile.other);
   const int64_t last = tile.width - V::kLanes;
-  const Mask<S> fresh = Mask<S>::from_bits(~0u << (-tile.width & (V::kLanes - 1)));
+  const auto fresh = V::Condition::from_bits(~0u << (-tile.width & (V::kLanes - 1)));
   S* const sums[] = {static_cast<S*>(tile.sums[0]), static_cast<S*>(tile.sums[1])};
   if constexpr (StepT::kSums && kByColumn) {
     for (S* sum : sums) __builtin_memset(sum, 0, tile.width * sizeof(S));
   }
-  for (int64_t row = 0; row < tile.rows; ++row) {
+  const T* const x = static_cast<const T*>(tile.x);
+  T* const out = static_cast<T*>(tile.out);
+  V coefficients[StepT::kCoefficients];
+  for (int64_t plane = 0; plane < tile.planes; ++plane) {
     Pair<V> total{0, 0};
-    for (int64_t next = 0; next < tile.width; next += V::kLanes) {
-      const int64_t column = std::min(next, last), index = row * tile.row_stride + column;
-      V coefficients[StepT::kCoefficients];
-      FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) {
-        const S* values = static_cast<const S*>(tile.coefficients[k]);
-        coefficients[k] = kByColumn ? V::load(values + column) : V(values[row]);
-      }
-      auto result = StepT::apply(V::load(static_cast<const T*>(tile.x) + index), other[index], coefficients, parameter);
-      if constexpr (StepT::kSums) {
-        if (next > last) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
-        if constexpr (kByColumn) {
-          (V::load(sums[0] + column) + result.first).store(sums[0] + column);
-          (V::load(sums[1] + column) + result.second).store(sums[1] + column);
-        } else {
-          total = total + result;
+    FR_UNROLL for (int k = 0; k < StepT::kCoefficients && !kByColumn; ++k) {
+      coefficients[k] = static_cast<const S*>(tile.coefficients[k])[plane];
+    }
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const int64_t start = plane * tile.plane_stride + row * tile.row_stride;
+      const auto take = [&](int64_t column, const V& other_value, bool repeats) __attribute__((always_inline)) {
+        FR_UNROLL for (int k = 0; k < StepT::kCoefficients && kByColumn; ++k) {
+          coefficients[k] = V::load(static_cast<const S*>(tile.coefficients[k]) + column);
         }
-      } else {
-        result.store(static_cast<T*>(tile.out) + index);
-      }
+        auto result = StepT::apply(V::load(x + start + column), other_value, coefficients, parameter);
+        if constexpr (StepT::kSums) {
+          if (out) result.first.store(out + start + column);
+          if (repeats) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
+          if constexpr (kByColumn) {
+            (V::load(sums[0] + column) + result.first).store(sums[0] + column);
+            (V::load(sums[1] + column) + result.second).store(sums[1] + column);
+          } else {
+            total = total + result;
+          }
+        } else {
+          result.store(out + start + column);
+        }
+      };
+      const V last_other = other[start + last];  // before the batch in front of it can overwrite it
+      int64_t column = 0;
+      for (; column <= last; column += V::kLanes) take(column, other[start + column], false);
+      if (column < tile.width) take(last, last_other, true);
     }
     if constexpr (StepT::kSums && !kByColumn) {
-      sums[0][row] = total.first.sum();
-      sums[1][row] = total.second.sum();
+      sums[0][plane] = total.first.sum();
+      sums[1][plane] = total.second.sum();
     }
   }
 }
@@ -142,14 +156,14 @@ static CopyKernel find_copy(Dtype from, Dtype to) {
   });
 }
 
-static NormKernel find_norm(const NormJob& job, NormStep which, bool by_column) {
-  return visit_norm_step(which, job.activation, [&](auto step) {
-    return visit_dtype(job.dtype, [&](auto t) {
+static NormKernel find_norm(Dtype dtype, NormStep which, const Activation& activation, bool by_column) {
+  return visit_norm_step(which, activation, [&](auto step) {
+    return visit_dtype(dtype, [&](auto t) {
       return by_column ? &norm_loop<decltype(step), decltype(t), true> : &norm_loop<decltype(step), decltype(t), false>;
     });
   });
 }
 
-const Kernels kKernels{kName, find_elementwise, find_copy, find_norm};
+const Kernels kKernels{kName, kRegisterBytes, find_elementwise, find_copy, find_norm};
 
 }  // namespace fused_residual::cpu::FR_ISA

@@ -8,7 +8,7 @@
 
 namespace fused_residual::cpu::portable {
 constexpr const char* kName = "portable";
-constexpr int kRegisterBytes = 16, kParts = 4;
+constexpr int kRegisterBytes = 16;
 }  // namespace fused_residual::cpu::portable
 
 #include "loops.h"

@@ -24,6 +24,8 @@ const Kernels& kernels() {
 #endif
 }
 
+int thread_count() { return at::get_num_threads(); }
+
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work) {
   if (count <= grain) return work(0, count);
   at::parallel_for(0, count, grain, work);

@@ -6,6 +6,8 @@ namespace fused_residual::cpu {
 
 const Kernels& kernels() { return CHECKED_ISA::kKernels; }
 
+int thread_count() { return 2; }
+
 void parallel_for(int64_t count, int64_t, c10::function_ref<void(int64_t, int64_t)> work) {
   if (count > 1) work(count / 2, count);
   work(0, count > 1 ? count / 2 : count);

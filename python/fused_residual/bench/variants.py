@@ -36,9 +36,9 @@ COMPACT_TOLERANCE = 1e-2
 
 def compile_statically(function: Any, fullgraph: bool = True) -> Forward:
     """Specialised to the shape, which is torch.compile at its fastest."""
-    # Naming the thread count, which is the default anyway, puts it in the key of Inductor's disk cache.
-    options: dict[str, Any] = {"cpp.threads": torch.get_num_threads()}
-    return torch.compile(function, fullgraph=fullgraph, dynamic=False, options=options)
+    # Inductor's disk cache would serve code made for other threads, or for other vectors, which gives wrong results.
+    torch.compiler.config.cache_key_tag = f"{torch.backends.cpu.get_cpu_capability()}-{torch.get_num_threads()}"
+    return torch.compile(function, fullgraph=fullgraph, dynamic=False)
 
 
 def compiled(variant: Variant, fullgraph: bool = True, refusal: str | None = None) -> Variant:
