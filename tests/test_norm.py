@@ -22,6 +22,7 @@ SHAPES = [
     (70, 40),
     (5, 3, 4),
     (3, 5, 7, 7),
+    (200, 18, 7, 7),
     (2, 33, 1, 1),
     (2, 2, 91, 91),
     (37, 8, 4, 4),
@@ -150,8 +151,9 @@ def test_statistics_at_a_large_mean(device, memory_format, outlier):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_results_repeat_whatever_the_thread_count(device, memory_format):
-    shape, threads = (16, 24, 28, 28), torch.get_num_threads()
+@pytest.mark.parametrize("shape", [(16, 24, 28, 28), (16, 22, 81, 81)], ids=str)
+def test_results_repeat_whatever_the_thread_count(device, memory_format, shape):
+    threads = torch.get_num_threads()
     ours, _ = twins(batch_norm(shape).to(device))
     arguments = [tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, torch.float32, shape)]
     expected = value_and_gradients(ours, *arguments)

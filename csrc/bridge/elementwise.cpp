@@ -68,9 +68,9 @@ void run_elementwise(Step step, const Activation& activation, at::IntArrayRef or
   cpu::run(job);
 }
 
-at::Tensor allocate_codes(const Activation& activation, const at::Tensor& x) {
+at::Tensor allocate_codes(const Activation& activation, const at::Tensor& x, int64_t spare_bytes) {
   const int64_t bytes = code_bytes(has_two_slopes(activation) ? Codes::kWriteBits : Codes::kWriteBytes, x.numel());
-  return allocate({bytes}, {1}, x.options().dtype(at::kByte));
+  return allocate({bytes + spare_bytes}, {1}, x.options().dtype(at::kByte));
 }
 
 }  // namespace fused_residual

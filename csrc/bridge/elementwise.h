@@ -10,6 +10,6 @@ namespace fused_residual {
 void run_elementwise(Step step, const Activation& activation, at::IntArrayRef order, TensorRefs inputs,
                      TensorRefs outputs, const at::Tensor& codes = {});
 
-at::Tensor allocate_codes(const Activation& activation, const at::Tensor& x);
+at::Tensor allocate_codes(const Activation& activation, const at::Tensor& x, int64_t spare_bytes = 0);
 
 }  // namespace fused_residual

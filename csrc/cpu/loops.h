@@ -63,6 +63,14 @@ void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
     if constexpr (std::is_same_v<From, To>) return value;
     return static_cast<Wide<To>>(static_cast<Wide<From>>(value));
   };
+  // In a transposition, the side with the long strides sets the pace, so the inner loop follows its short ones.
+  const Grid& far = from_grid.column_stride > to_grid.column_stride ? from_grid : to_grid;
+  if (rows >= 8 && far.row_stride == 1 && far.column_stride > 1) {
+    for (Grid* grid : {&from_grid, &to_grid}) *grid = {grid->data, grid->column_stride, grid->row_stride};
+    const int64_t count = rows;
+    rows = columns;
+    columns = count;
+  }
   for (int64_t row = 0; row < rows; ++row) {
     const From* from = static_cast<const From*>(from_grid.data) + row * from_grid.row_stride;
     To* to = static_cast<To*>(to_grid.data) + row * to_grid.row_stride;

@@ -38,13 +38,13 @@ def _x_will_change(x: Tensor, residual: Tensor | None, inplace: Inplace, strateg
 
 def _lasting_copy(tensor: Tensor) -> Tensor:
     """Inductor removes a clone and would then keep the original. It fuses a flip of no dimensions, but keeps it."""
-    compiling = torch.compiler.is_compiling() and not _is_exporting()
+    compiling = torch.compiler.is_compiling() and not is_exporting()
     if compiling and type(tensor) is Tensor and tensor.requires_grad and torch.is_grad_enabled():
         return tensor.flip(())
     return tensor.clone()
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Dynamo in torch 2.11 answers True to every call of is_exporting(), but reads the flag behind it rightly."""
     return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 

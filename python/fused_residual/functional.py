@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import _unfused
+from . import _compiled, _unfused
 from ._activations import BY_NAME, Activation, Kernel, find_kernel, must_be_called
 from ._extension import _C
 from ._options import Inplace, Strategy, check_options
@@ -51,6 +51,8 @@ def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inpl
         result = _C.act_residual(x, residual, kernel, inplace, strategy)
         if result is not None:
             return result
+    if is_dynamo_compiling():
+        return _compiled.run(x, residual, kernel, inplace, strategy)
     if is_compiling():
         return _unfused.with_stock(x, residual, kernel, inplace, strategy)
     check_options(inplace, strategy)
@@ -73,7 +75,9 @@ def norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.Module, activ
     Any other `norm` is called as it is. Either way `norm` stays the owner of its parameters and statistics.
     """
     kernel = find_kernel(activation)
-    if kernel is not None and is_fusable_norm(norm) and not is_compiling() and type(x) in (Tensor, nn.Parameter):
+    if kernel is not None and is_fusable_norm(norm) and type(x) in (Tensor, nn.Parameter):
+        if is_compiling():  # plain operations let the compiler recompute them from x, and keep nothing else
+            return _unfused.with_stock(norm(x), residual, kernel, False, "auto")
         if residual is None or isinstance(residual, Tensor):
             return _batch_norm_act_residual(x, residual, norm, kernel)  # type: ignore[arg-type]
         if not isinstance(residual, Number):

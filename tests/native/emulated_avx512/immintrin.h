@@ -14,6 +14,14 @@ struct Lanes {
 };
 template <class T>
 using Sixteen = typename Lanes<T, 16>::type;
+using Words = Sixteen<uint32_t>;
+using Halves = Lanes<uint16_t, 32>::type;
+
+template <class V>
+V blend(uint32_t mask, V yes, V no) {
+  for (unsigned i = 0; i < sizeof yes / sizeof yes[0]; ++i) no[i] = mask >> i & 1 ? yes[i] : no[i];
+  return no;
+}
 
 template <class V>
 V fused_multiply_add(V a, V b, V c) {
@@ -54,9 +62,28 @@ inline uint32_t _mm512_movepi64_mask(__m512i a) { return emulated::sign_bits(a);
 inline __m512 _mm512_cvtepi32_ps(__m512i a) { return emulated::convert<int32_t, float>(a); }
 inline __m512i _mm512_cvttps_epi32(__m512 a) { return (__m512i)emulated::convert<float, int32_t>(a); }
 inline __m512i _mm512_cvtepu8_epi32(__m128i a) { return (__m512i)emulated::convert<uint8_t, int32_t>(a); }
-inline __m512i _mm512_cvtepu16_epi32(__m256i a) { return (__m512i)emulated::convert<uint16_t, int32_t>(a); }
 inline __m128i _mm512_cvtepi32_epi8(__m512i a) { return (__m128i)emulated::convert<int32_t, uint8_t>(a); }
-inline __m256i _mm512_cvtepi32_epi16(__m512i a) { return (__m256i)emulated::convert<int32_t, uint16_t>(a); }
+inline __m512i _mm512_set1_epi32(uint32_t a) { return (__m512i)(emulated::Words{} + a); }
+inline __m512i _mm512_castsi256_si512(__m256i a) { return __m512i{a[0], a[1], a[2], a[3]}; }
+inline uint32_t _mm512_cmpord_ps_mask(__m512 a, __m512 b) { return emulated::sign_bits((a == a) & (b == b)); }
+inline uint32_t _mm512_test_epi32_mask(__m512i a, __m512i b) {
+  return emulated::sign_bits((emulated::Words)(a & b) != 0);
+}
+
+inline __m512i _mm512_mask_add_epi32(__m512i otherwise, uint32_t mask, __m512i a, __m512i b) {
+  using emulated::Words;
+  return (__m512i)emulated::blend(mask, (Words)a + (Words)b, (Words)otherwise);
+}
+
+inline __m512i _mm512_maskz_permutexvar_epi16(uint32_t mask, __m512i sources, __m512i a) {
+  using emulated::Halves;
+  return (__m512i)emulated::blend(mask, __builtin_shuffle((Halves)a, (Halves)sources), Halves{});
+}
+
+inline __m512i _mm512_permutex2var_epi16(__m512i a, __m512i sources, __m512i b) {
+  using emulated::Halves;
+  return (__m512i)__builtin_shuffle((Halves)a, (Halves)b, (Halves)sources);
+}
 
 inline __m512 _mm512_cvtph_ps(__m256i a) {
   __m512 result = {};

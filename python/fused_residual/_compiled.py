@@ -1,0 +1,104 @@
+"""Keeps the CPU kernel whole in a torch.compile graph, where that is faster than the code Inductor would write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from . import _extension, _unfused  # noqa: F401  # loading the extension defines the operators
+from ._activations import ONE_BIT, Kernel
+from ._options import Inplace, Strategy, check_options
+
+# Inductor's tanh is a slow library call, and it is slow to store a ReLU's mask. For the other activations, and for few
+# elements, fusing with the neighbours gains as much as the kernel would.
+_FASTER_WHOLE = ("tanh", "gelu_tanh", *ONE_BIT)
+_FEWEST_ELEMENTS = 8192
+_MOST_DIMENSIONS = 12
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+_ops = torch.ops.fused_residual
+_library = torch.library.Library("fused_residual", "FRAGMENT")
+_library.define("_compiled(Tensor x, Tensor? residual, str activation, float parameter, str keep) -> Tensor")
+
+
+def run(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
+    check_options(inplace, strategy)
+    if kernel[0] not in _FASTER_WHOLE or not _can_stay_whole(x, residual):
+        return _unfused.with_stock(x, residual, kernel, inplace, strategy)
+    if strategy == "compact" or (strategy == "auto" and kernel[0] in ONE_BIT):
+        keep = "codes"
+    else:
+        keep = "copy" if inplace or strategy == "save" else "input"
+    result: Tensor = _ops._compiled.default(x, residual, *kernel, keep)
+    if not inplace:
+        return result
+    target = x if inplace is True else residual
+    if target is None:
+        raise ValueError("inplace='residual' needs a residual")
+    return target.copy_(result)
+
+
+def _can_stay_whole(x: Tensor, residual: Tensor | None) -> bool:
+    # Importing this takes a second, unless a compiler has done so already.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+
+    if _unfused.is_exporting() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
+    if not _suits_kernel(x) or known(x.numel() < _FEWEST_ELEMENTS):
+        return False
+    if residual is None:
+        return True
+    if not _suits_kernel(residual) or not 0 < residual.dim() <= x.dim():
+        return False
+    return all(
+        known(own == 1) or known(own == size) for own, size in zip(residual.shape[::-1], x.shape[::-1], strict=False)
+    )
+
+
+def _suits_kernel(tensor: Any) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    return tensor.device.type == "cpu" and tensor.dtype in _DTYPES and 0 < tensor.dim() <= _MOST_DIMENSIONS
+
+
+@torch.library.impl(_library, "_compiled", "CompositeImplicitAutograd")
+def _trace_or_run(x: Tensor, residual: Tensor | None, activation: str, parameter: float, keep: str) -> Tensor:
+    if type(x) in (Tensor, nn.Parameter):  # a backend that runs the graph as it is, and may differentiate it twice
+        strategy = {"input": "recompute", "copy": "save", "codes": "compact"}[keep]
+        return _ops.act_residual.default(x, residual, activation, parameter, strategy)
+    needed = torch.is_grad_enabled() and x.requires_grad
+    return _Traced.apply(x, residual, activation, parameter, keep if needed else "nothing")
+
+
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, activation: str, parameter: float, keep: str) -> Tensor:
+        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        result, kept = _ops._compiled_forward.default(x, residual, dtype, activation, parameter, keep)
+        ctx.save_for_backward(x if keep == "input" else kept)
+        ctx.settings = x.dtype, activation, parameter
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, for_residual = ctx.needs_input_grad[:2]
+        grad_x = _ops._compiled_backward.default(grad, *ctx.saved_tensors, *ctx.settings) if for_x else None
+        return grad_x, grad if for_residual else None, None, None, None
+
+
+@torch.library.register_fake("fused_residual::_compiled_forward")
+def _forward_shapes(
+    x: Tensor, residual: Tensor | None, dtype: torch.dtype, activation: str, parameter: float, keep: str
+) -> tuple[Tensor, Tensor]:
+    if keep == "codes":
+        count = (x.numel() + 7) // 8 if activation in ONE_BIT else x.numel()
+        kept = x.new_empty(count + x.dim(), dtype=torch.uint8)
+    else:
+        kept = torch.empty_like(x) if keep == "copy" else x.new_empty(0)
+    return torch.empty_like(x, dtype=dtype), kept
+
+
+@torch.library.register_fake("fused_residual::_compiled_backward")
+def _backward_shape(grad: Tensor, kept: Tensor, dtype: torch.dtype, activation: str, parameter: float) -> Tensor:
+    return torch.empty_like(grad if kept.dtype == torch.uint8 else kept, dtype=dtype)
