@@ -27,23 +27,23 @@ def _built_with(joins: list[Variant], model: Callable[[models.MakeJoin], Forward
     return [dataclasses.replace(join, build=functools.partial(model, join.build)) for join in joins]
 
 
-def _tanh_variants(network: Callable[..., nn.Module], workarounds: bool) -> list[Variant]:
+def _tanh_variants(network: Callable[..., nn.Module], everything: bool) -> list[Variant]:
     def model(make_join: models.MakeJoin, checkpointed: bool = False) -> Forward:
         return models.Supervised(network(make_join, checkpointed=checkpointed))
 
     eager = ways.eager("tanh")
     clone, allow_mutation, _ = ways.workarounds("tanh")
-    stock = [ways.naive_inplace("tanh"), clone, allow_mutation] if workarounds else []
+    stock = [ways.naive_inplace("tanh"), clone, allow_mutation] if everything else []
     ours = [ways.fused("tanh"), ways.fused("tanh", "fused inplace"), ways.fused("tanh", strategy="compact")]
     plain, *others = _built_with([eager, *stock, *ours], model)
+    if everything:
+        others.append(ways.compiled(next(variant for variant in others if variant.name == "fused")))
     return [*ways.peers(plain), Variant("checkpoint", "stock", lambda: model(eager.build, True)), *others]
 
 
 def _mlp_case(section: str, depth: int, scale: int) -> Case:
     network = functools.partial(models.residual_mlp, depth=depth, width=MLP_WIDTH, inputs=32, outputs=8)
-    variants = _tanh_variants(network, workarounds=section == "models")
-    if section == "models":
-        variants.append(ways.compiled(next(variant for variant in variants if variant.name == "fused")))
+    variants = _tanh_variants(network, everything=section == "models")
     return _step(section, f"mlp-{depth}_blocks", "mlp", [(1024 * scale, 32), (1024 * scale, 8)], variants, depth)
 
 
@@ -51,12 +51,14 @@ def _patched_variants(
     corrected: Callable[..., nn.Module], as_written: Callable[[], nn.Module], fullgraph: bool
 ) -> list[Variant]:
     eager = Variant("eager", "eager", lambda: models.Supervised(corrected()))
+    patched = Variant("patched", "ours", lambda: models.Supervised(fr.make_inplace_safe(as_written())))
     return [
         eager,
         ways.compiled(eager, fullgraph),
         Variant("checkpoint", "stock", lambda: models.Supervised(corrected(checkpointed=True))),
         Variant("naive inplace", "stock", lambda: models.Supervised(as_written()), refusal=ways.OVERWRITE_REFUSAL),
-        Variant("patched", "ours", lambda: models.Supervised(fr.make_inplace_safe(as_written()))),
+        patched,
+        ways.compiled(patched, fullgraph),
     ]
 
 

@@ -1,16 +1,18 @@
 """Under torch.compile, large CPU tensors keep the kernel as one node of the graph."""
 
+import copy
+
 import fused_residual as fr
 import pytest
 import torch
-from operations import MODES, ONE_BIT, STOCK, Operation, assert_agree, fused_function, inputs, kept_bytes
+from operations import MODES, ONE_BIT, STOCK, Operation, Stock, assert_agree, fused_function, inputs, kept_bytes
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 WHOLE = ["tanh", "gelu_tanh", *ONE_BIT]
-SHAPE = (7, 8, 13, 15)
+SHAPE = (7, 8, 47, 51)
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +33,10 @@ def whole(function, backend="aot_eager", expected=True):
 
 def large(dtype=torch.float64):
     return inputs("cpu", dtype, SHAPE)
+
+
+def as_leaves(tensors):
+    return [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
 def stock_tanh(x, residual):
@@ -59,7 +65,7 @@ def test_every_mode_matches_stock(name, inplace, strategy):
     ids=["bias", "transposed", "expanded", "mixed", "constant_x", "constant_residual", "same"],
 )
 def test_operands_of_every_kind(name, operands):
-    arguments = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in operands(*large())]
+    arguments = as_leaves(operands(*large()))
     ours = whole(fused_function(name), "inductor")
     assert_agree(ours, Operation(name).pair("cpu")[1], *arguments, rtol=1e-5, atol=1e-5)
 
@@ -114,6 +120,73 @@ def test_second_derivatives_with_a_backend_that_allows_them():
         return lambda x, r: torch.autograd.grad(function(x, r).square().sum(), x, create_graph=True)[0]
 
     assert_agree(slope(whole(fr.tanh_residual, "eager")), slope(stock_tanh), *large())
+
+
+def norm_twins(name="silu", dtype=torch.float64, **options):
+    norm = nn.BatchNorm2d(SHAPE[1], dtype=dtype, **options)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    return fr.FusedNormActResidual(copy.deepcopy(norm), STOCK[name]), Stock(STOCK[name], norm)
+
+
+def assert_same_training(compiled, ours, stock, *arguments, **tolerances):
+    for _ in range(2):
+        assert_agree(compiled, stock, *arguments, **tolerances)
+    assert_close(ours.state_dict(), stock.state_dict(), **tolerances)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x, r: (x, r),
+        lambda x, r: (x.contiguous(memory_format=torch.channels_last), r),
+        lambda x, r: (x.transpose(2, 3), r[0, :, :1, :1]),
+        lambda x, r: (x.detach(), r.float()),
+    ],
+    ids=["contiguous", "channels_last", "transposed_with_bias", "constant_x_mixed"],
+)
+def test_the_norm_block(backend, operands):
+    ours, stock = norm_twins()
+    assert_same_training(whole(ours, backend), ours, stock, *as_leaves(operands(*large())))
+
+
+def test_the_norm_block_with_16_bit_input_is_the_eager_kernel():
+    ours = norm_twins("tanh", torch.float32)[0]
+    eager = copy.deepcopy(ours)
+    assert_same_training(whole(ours, "inductor"), ours, eager, *large(torch.bfloat16), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_norm_block_tracks_statistics_without_gradients(context):
+    ours, stock = norm_twins()
+    arguments = large()
+    with context():
+        assert_close(whole(ours, "inductor")(*arguments), stock(*arguments))
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_checkpointed_norm_block_follows_compiled_stock():
+    def checkpointed(block):
+        return lambda *pair: checkpoint(block, *pair, use_reentrant=False)
+
+    ours, stock = norm_twins()
+    compiled_stock = whole(checkpointed(stock), "inductor", expected=False)
+    assert_agree(whole(checkpointed(ours), "inductor"), compiled_stock, *large())
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"track_running_stats": False}], ids=str)
+def test_other_norms_take_plain_operations(options):
+    ours, stock = norm_twins(**options)
+    assert_same_training(whole(ours, expected=False), ours, stock, *large())
+
+
+def test_a_patched_network_with_a_layout_that_inductor_chooses():
+    layers = [layer for _ in range(2) for layer in (nn.Conv2d(8, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.SiLU())]
+    stock = nn.Sequential(*layers).double()
+    ours = fr.make_inplace_safe(copy.deepcopy(stock))
+    assert_same_training(whole(ours, "inductor"), ours, stock, large()[0])
 
 
 def with_tangent(function):

@@ -91,6 +91,14 @@ void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
         continue;
       }
     }
+    if constexpr (std::is_same_v<From, To>) {
+      if (from_step == 2 && to_step == 1) {  // with the step known, the compiler can shuffle whole vectors
+#pragma omp simd
+        for (int64_t column = 0; column < columns; ++column)
+          __builtin_memcpy(to + column, from + 2 * column, sizeof(To));
+        continue;
+      }
+    }
     _Pragma("GCC unroll 4") for (int64_t column = 0; column < columns; ++column) {
       to[column * to_step] = convert(from[column * from_step]);
     }

@@ -1,10 +1,11 @@
-// The CPU kernels as pure functions, for torch.compile's graphs. _compiled.py has their shapes and their autograd.
+// The CPU kernels as pure functions, for torch.compile's graphs. _compiled/ has their shapes and their autograd.
 //
 // The compiler may choose other strides than it traced, so codes end with the order of the dimensions they were taken
 // in.
 #include <torch/library.h>
 
 #include "../bridge/elementwise.h"
+#include "../bridge/norm.h"
 #include "../options.h"
 
 namespace fused_residual {
@@ -45,17 +46,48 @@ at::Tensor backward(const at::Tensor& grad, const at::Tensor& kept, at::ScalarTy
   return grad_x;
 }
 
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> norm_forward(
+    const at::Tensor& x, const std::optional<at::Tensor>& residual, const at::Tensor& weight, const at::Tensor& bias,
+    const at::Tensor& running_mean, const at::Tensor& running_var, double momentum, double eps, std::string_view name,
+    double parameter) {
+  const BatchNorm norm{
+      weight.contiguous(), bias.contiguous(), running_mean.clone(), running_var.clone(), true, momentum, eps};
+  TORCH_INTERNAL_ASSERT(suits_norm_kernels(x, norm));
+  const at::MemoryFormat format = x.suggest_memory_format();
+  const auto [out, coefficients] =
+      run_norm_forward(x.contiguous(format), residual ? residual->contiguous(format) : at::Tensor(), norm,
+                       parse_activation(name, parameter));
+  return {out, coefficients, norm.running_mean, norm.running_var};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> norm_backward(const at::Tensor& grad, const at::Tensor& x,
+                                                             const at::Tensor& coefficients, at::ScalarType type,
+                                                             double eps, std::string_view name, double parameter) {
+  return std::tuple_cat(
+      run_norm_backward(grad, x, coefficients, true, eps, parse_activation(name, parameter), type, {true, true, true}));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fused_residual, m) {
-  m.def(
+  const auto define = [&](const char* schema, auto function) {
+    m.def(schema, torch::dispatch(c10::DispatchKey::CPU, function), {at::Tag::flexible_layout});
+  };
+  define(
       "_compiled_forward(Tensor x, Tensor? residual, ScalarType dtype, str activation, float parameter, str keep) -> "
       "(Tensor, Tensor)",
-      {at::Tag::flexible_layout});
-  m.def("_compiled_backward(Tensor grad, Tensor kept, ScalarType dtype, str activation, float parameter) -> Tensor",
-        {at::Tag::flexible_layout});
-  m.impl("_compiled_forward", torch::dispatch(c10::DispatchKey::CPU, forward));
-  m.impl("_compiled_backward", torch::dispatch(c10::DispatchKey::CPU, backward));
+      forward);
+  define("_compiled_backward(Tensor grad, Tensor kept, ScalarType dtype, str activation, float parameter) -> Tensor",
+         backward);
+  define(
+      "_compiled_norm_forward(Tensor x, Tensor? residual, Tensor weight, Tensor bias, Tensor running_mean, "
+      "Tensor running_var, float momentum, float eps, str activation, float parameter) -> "
+      "(Tensor, Tensor, Tensor, Tensor)",
+      norm_forward);
+  define(
+      "_compiled_norm_backward(Tensor grad, Tensor x, Tensor coefficients, ScalarType dtype, float eps, "
+      "str activation, float parameter) -> (Tensor, Tensor, Tensor)",
+      norm_backward);
 }
 
 }  // namespace fused_residual

@@ -52,7 +52,7 @@ def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inpl
         if result is not None:
             return result
     if is_dynamo_compiling():
-        return _compiled.run(x, residual, kernel, inplace, strategy)
+        return _compiled.act_residual(x, residual, kernel, inplace, strategy)
     if is_compiling():
         return _unfused.with_stock(x, residual, kernel, inplace, strategy)
     check_options(inplace, strategy)
@@ -76,6 +76,8 @@ def norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.Module, activ
     """
     kernel = find_kernel(activation)
     if kernel is not None and is_fusable_norm(norm) and type(x) in (Tensor, nn.Parameter):
+        if is_dynamo_compiling() and _compiled.norm_stays_whole(x, norm):
+            return _compiled.norm_act_residual(x, residual, norm, kernel)
         if is_compiling():  # plain operations let the compiler recompute them from x, and keep nothing else
             return _unfused.with_stock(norm(x), residual, kernel, False, "auto")
         if residual is None or isinstance(residual, Tensor):

@@ -92,8 +92,8 @@ def _on_any_device() -> Iterator[Target]:
     yield Target("Patched Darknet, bytes kept over eager's", darknet, "kept_of_eager", "at most", 0.7)
     patched = "phase == 'step' and variant == 'patched'"
     yield Target("Patched Darknet and U-Net steps against eager", patched, "vs_eager", "at least", 1)
-    text = "Under torch.compile against the compiled plain expression, geometric mean, 5% allowed for noise"
-    yield Target(text, "variant == 'fused compiled'", "vs_compile", "at least", 0.95, mean=True)
+    text = "Under torch.compile against the compiled plain expression, geometric mean"
+    yield Target(text, "variant == 'fused compiled'", "vs_compile", "at least", 1, mean=True)
     for text, rows in (
         ("every interface", SWEEP),
         ("outside torch.compile", f"{SWEEP} and variant != 'fused compiled'"),

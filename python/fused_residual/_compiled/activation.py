@@ -1,30 +1,29 @@
-"""Keeps the CPU kernel whole in a torch.compile graph, where that is faster than the code Inductor would write."""
+"""activation(x) + residual in a compiled graph."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from . import _extension, _unfused  # noqa: F401  # loading the extension defines the operators
-from ._activations import ONE_BIT, Kernel
-from ._options import Inplace, Strategy, check_options
+from .. import _unfused
+from .._activations import ONE_BIT, Kernel
+from .._options import Inplace, Strategy, check_options
+from .tracing import broadcasts_to, is_plain, is_worth_a_kernel, suits_kernels
 
-# Inductor's tanh is a slow library call, and it is slow to store a ReLU's mask. For the other activations, and for few
-# elements, fusing with the neighbours gains as much as the kernel would.
+# Inductor's tanh is a slow library call, and it is slow to store a ReLU's mask. For the other activations, fusing with
+# the neighbours gains as much as the kernel would.
 _FASTER_WHOLE = ("tanh", "gelu_tanh", *ONE_BIT)
-_FEWEST_ELEMENTS = 8192
-_MOST_DIMENSIONS = 12
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_FEWEST_ELEMENTS = 2**14
 
 _ops = torch.ops.fused_residual
 _library = torch.library.Library("fused_residual", "FRAGMENT")
 _library.define("_compiled(Tensor x, Tensor? residual, str activation, float parameter, str keep) -> Tensor")
 
 
-def run(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
+def act_residual(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
     check_options(inplace, strategy)
-    if kernel[0] not in _FASTER_WHOLE or not _can_stay_whole(x, residual):
+    whole = kernel[0] in _FASTER_WHOLE and is_worth_a_kernel(x, _FEWEST_ELEMENTS)
+    if not whole or not (residual is None or (suits_kernels(residual) and broadcasts_to(residual, x.shape))):
         return _unfused.with_stock(x, residual, kernel, inplace, strategy)
     if strategy == "compact" or (strategy == "auto" and kernel[0] in ONE_BIT):
         keep = "codes"
@@ -39,32 +38,9 @@ def run(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, st
     return target.copy_(result)
 
 
-def _can_stay_whole(x: Tensor, residual: Tensor | None) -> bool:
-    # Importing this takes a second, unless a compiler has done so already.
-    from torch.fx.experimental.symbolic_shapes import statically_known_true as known
-
-    if _unfused.is_exporting() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return False
-    if not _suits_kernel(x) or known(x.numel() < _FEWEST_ELEMENTS):
-        return False
-    if residual is None:
-        return True
-    if not _suits_kernel(residual) or not 0 < residual.dim() <= x.dim():
-        return False
-    return all(
-        known(own == 1) or known(own == size) for own, size in zip(residual.shape[::-1], x.shape[::-1], strict=False)
-    )
-
-
-def _suits_kernel(tensor: Any) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested or tensor.layout != torch.strided:
-        return False
-    return tensor.device.type == "cpu" and tensor.dtype in _DTYPES and 0 < tensor.dim() <= _MOST_DIMENSIONS
-
-
 @torch.library.impl(_library, "_compiled", "CompositeImplicitAutograd")
 def _trace_or_run(x: Tensor, residual: Tensor | None, activation: str, parameter: float, keep: str) -> Tensor:
-    if type(x) in (Tensor, nn.Parameter):  # a backend that runs the graph as it is, and may differentiate it twice
+    if is_plain(x):
         strategy = {"input": "recompute", "copy": "save", "codes": "compact"}[keep]
         return _ops.act_residual.default(x, residual, activation, parameter, strategy)
     needed = torch.is_grad_enabled() and x.requires_grad
