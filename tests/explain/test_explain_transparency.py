@@ -193,8 +193,9 @@ def test_memory_stays_bounded(deep, steps):
             net(x).relu_().square().sum().backward()
             opt.step()
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 attribute names, and fills slowly
         return sys.getallocatedblocks()
 
     with explain(deep=deep):
-        warm = blocks_after(1_500)  # the interpreter's own caches fill first
-        assert blocks_after(steps) - warm < 500
+        warm = blocks_after(1_500)
+        assert blocks_after(steps) - warm < 100
