@@ -9,6 +9,8 @@
 
 #ifdef __CUDACC__
 #define FR_INLINE __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__)
+#define FR_INLINE inline  // instrumenting every inlined copy would take the compiler over ten minutes a file
 #else
 #define FR_INLINE inline __attribute__((always_inline))
 #endif
