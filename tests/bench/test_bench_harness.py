@@ -160,6 +160,18 @@ def test_a_disturbed_case_is_timed_again(monkeypatch):
     assert (result.other_load, len(result.variants[0].passes)) == (0.01, 2)
 
 
+def test_a_case_is_timed_again_after_a_stall(monkeypatch):
+    attempts = iter([[1.0, 9.0, 9.0], [1.0, 1.5, 9.0]])
+
+    def timed(timeables, *_):
+        return [(name, [seconds]) for seconds in next(attempts) for name in timeables], 0.0
+
+    monkeypatch.setattr(harness, "_time", timed)
+    settings = harness.Settings(torch.device("cpu"), attempts=3)
+    result = harness.measure(against_eager(ways.eager("tanh").build()), settings)
+    assert [one.median for one in result.variants[0].passes] == [1.0, 1.5, 9.0]
+
+
 def test_a_failing_compiler_names_the_way_out():
     def backend(graph, inputs):
         raise OSError("no C++ compiler")

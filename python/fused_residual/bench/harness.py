@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import os
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -28,7 +30,7 @@ class Settings:
     passes: int = 5
     seconds_per_pass: float = 0.04
     attempts: int = 1
-    """How often a case may be timed, if other processes disturb it."""
+    """How often a case may be timed, if other processes disturb it or the machine stalls."""
     compile: bool = True
     progress: bool = False
 
@@ -89,13 +91,21 @@ def measure(
 
         for _ in range(settings.attempts):
             blocks, result.other_load = _time(timeables, settings, f"timing   {case.id}")
-            if not result.disturbed:
+            if not result.disturbed and not _stalled(blocks):
                 break
     by_name = {variant.name: variant for variant in result.variants}
     for name, samples in blocks:
         by_name[name].passes.append(_summarise(samples))
         on_samples(name, samples)
     return result
+
+
+def _stalled(blocks: list[tuple[str, list[float]]]) -> bool:
+    """Whether some variant's time is over twice that of its own fastest pass."""
+    passes = defaultdict(list)
+    for name, samples in blocks:
+        passes[name].append(statistics.median(samples))
+    return any(statistics.median(medians) > 2 * min(medians) for medians in passes.values())
 
 
 def _time(

@@ -144,7 +144,7 @@ def _sweep(frame: pd.DataFrame) -> Iterator[Block]:
         yield Heading("Untuned inputs")
         yield Paragraph(
             "Through the module (“fused”), the function, a patched model's own += and torch.compile, worst first. "
-            "Under torch.compile the operations are plain torch ones, so those rows can at best match it."
+            "A compiled call has a fixed cost that no kernel wins back on a small tensor."
         )
         yield Table(tables.sweep_summary(ours))
         yield Table(table(tables.worst_first(ours), tables.RATIOS))
