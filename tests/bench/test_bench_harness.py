@@ -154,6 +154,7 @@ def test_conditions_apply_during_a_case_and_end_with_it():
 
 def test_a_disturbed_case_is_timed_again(monkeypatch):
     loads, time_once = iter([0.5, 0.01, 0.0]), harness._time
+    monkeypatch.setattr(harness, "_stalled", lambda _: False)
     monkeypatch.setattr(harness, "_time", lambda *arguments: (time_once(*arguments)[0], next(loads)))
     settings = harness.Settings(torch.device("cpu"), passes=2, seconds_per_pass=0, attempts=3)
     result = harness.measure(against_eager(ways.eager("tanh").build()), settings)
