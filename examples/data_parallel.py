@@ -8,6 +8,7 @@ import os
 import fused_residual as fr
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, by DDP, it would keep the group's threads running into the exit
 from torch import Tensor, nn
 
 
