@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from torch import Tensor
+
 Inplace = bool | Literal["residual"]
 Strategy = Literal["auto", "recompute", "save", "compact"]
 
@@ -14,3 +16,9 @@ def check_options(inplace: Inplace, strategy: Strategy) -> None:
         raise ValueError(f"strategy must be 'auto', 'recompute', 'save' or 'compact', not {strategy!r}")
     if strategy == "recompute" and inplace is True:
         raise ValueError("strategy='recompute' needs x in backward, and inplace=True overwrites it")
+
+
+def residual_to_overwrite(residual: Tensor | None) -> Tensor:
+    if residual is None:
+        raise ValueError("inplace='residual' needs a residual")
+    return residual

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._activations import ONE_BIT, STOCK, Kernel
-from ._options import Inplace, Strategy, check_options
+from ._options import Inplace, Strategy, check_options, residual_to_overwrite
 
 
 def with_stock(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inplace, strategy: Strategy) -> Tensor:
@@ -51,9 +51,7 @@ def is_exporting() -> bool:
 
 def _deliver(activated: Tensor, x: Tensor, residual: Tensor | None, inplace: Inplace, is_kept: bool) -> Tensor:
     if inplace == "residual":
-        if residual is None:
-            raise ValueError("inplace='residual' needs a residual")
-        return residual.add_(activated)
+        return residual_to_overwrite(residual).add_(activated)
     if residual is None and not inplace:
         return _lasting_copy(activated) if is_kept else activated
     result = activated if residual is None else activated + residual

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from . import _compiled, _unfused
 from ._activations import BY_NAME, Activation, Kernel, find_kernel, must_be_called
 from ._extension import _C
-from ._options import Inplace, Strategy, check_options
+from ._options import Inplace, Strategy, check_options, residual_to_overwrite
 
 _ops = torch.ops.fused_residual
 _BATCH_NORM_FORWARD = nn.BatchNorm2d.forward
@@ -58,9 +58,7 @@ def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inpl
     check_options(inplace, strategy)
     _check_tensor("x", x)
     if inplace == "residual":
-        if residual is None:
-            raise ValueError("inplace='residual' needs a residual")
-        _check_tensor("residual", residual)
+        _check_tensor("residual", residual_to_overwrite(residual))
         return _ops.act_residual_into_.default(residual, x, *kernel, strategy)
     if isinstance(residual, Number):
         return _unfused.with_stock(x, residual, kernel, inplace, strategy)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _unfused
 from .._activations import ONE_BIT, Kernel
-from .._options import Inplace, Strategy, check_options
+from .._options import Inplace, Strategy, check_options, residual_to_overwrite
 from .tracing import broadcasts_to, is_plain, is_worth_a_kernel, suits_kernels
 
 # Inductor's tanh is a slow library call, and it is slow to store a ReLU's mask. For the other activations, fusing with
@@ -32,10 +32,7 @@ def act_residual(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: In
     result: Tensor = _ops._compiled.default(x, residual, *kernel, keep)
     if not inplace:
         return result
-    target = x if inplace is True else residual
-    if target is None:
-        raise ValueError("inplace='residual' needs a residual")
-    return target.copy_(result)
+    return (x if inplace is True else residual_to_overwrite(residual)).copy_(result)
 
 
 @torch.library.impl(_library, "_compiled", "CompositeImplicitAutograd")
