@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 from fused_residual import explain
+from fused_residual.bench.timing import warm_up_allocator
 from torch import nn
 
 CONTEXTS: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
@@ -59,6 +60,7 @@ def main() -> None:
     rounds = arguments.rounds
     warnings.filterwarnings("ignore", message="Anomaly Detection has been enabled")
     torch.set_num_threads(1)
+    warm_up_allocator()
     print(f"torch {torch.__version__}, one thread; median over {rounds} rounds of the time relative to plain")
     for model_name in arguments.models:
         build, steps = MODELS[model_name]

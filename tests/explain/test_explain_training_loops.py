@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from explain_support import check, run
+from explain_support import check, marked, run
 from torch import nn
 
 either_error = pytest.mark.parametrize("retain", [True, False], ids=["overwritten", "freed"])
@@ -41,6 +41,18 @@ def test_gan_that_steps_the_critic_too_early(optimizer, foreach):
             generator_loss.backward()
 
     assert "optim" in str(check(program, "stale-graph", tensor="parameter `critic.2.weight`")).split("in library")[1]
+
+
+def test_zeroing_a_gradient_that_the_graph_saved():
+    def program():
+        weight = nn.Parameter(torch.ones(3))
+        weight.sum().backward()
+        penalty = (weight * weight.grad).sum()  # <- saves
+        torch.optim.SGD([weight], 0.1).zero_grad(set_to_none=False)  # <- overwrites
+        penalty.backward()
+
+    (finding,), _ = run(program)
+    assert (finding.saved_at, finding.overwritten_at) == (marked(program, "saves"), marked(program, "overwrites"))
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "Adam", "AdamW"])

@@ -42,7 +42,12 @@ def made_by(call: Call, node: Node) -> list[Node]:
 
 def is_opaque(node: Node) -> bool:
     """Whether the node hides its saved tensors: a C++ extension's, or an in-place operation on a view."""
-    return type(node).__name__ in ("CppFunction", "CopySlices")
+    return _is_opaque_type(node.__class__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_opaque_type(node_type: type) -> bool:
+    return node_type.__name__ in ("CppFunction", "CopySlices")
 
 
 def saved_slots(node: Node) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
 
 from .records import Write, tick
-from .sites import Owner, Site, owner_of, site_of
+from .sites import Owner, Site, current_site, owner_of
 from .snapshots import Snapshot, Snapshots
 
 _FREE_SECONDS = 1.0
@@ -26,6 +26,7 @@ class LineWatch:
         self._thread = threading.get_ident()
         self._began, self._spent = time.perf_counter(), 0.0
         self._running: Site | None = None
+        self._returned = False  # whether its innermost frame has ended
 
     def add(self, snapshot: Snapshot) -> None:
         if threading.get_ident() != self._thread:
@@ -33,7 +34,7 @@ class LineWatch:
         if sys.gettrace() is None and self._within_budget():
             self._running = None
             self._look()  # whatever changed while nobody was tracing has no known line
-            self._running = site_of(sys._getframe())
+            self._running, self._returned = current_site(), False
             for frame in _user_frames():
                 frame.f_trace = self._trace
             sys.settrace(self._trace)
@@ -55,15 +56,16 @@ class LineWatch:
         if not self._snapshots or not self._within_budget():
             self.stop()
             return None
-        self._running = site_of(frame.f_back if event == "return" else frame)
+        self._running, self._returned = current_site(), event == "return"
         return self._trace
 
     def _look(self) -> None:
         start = time.perf_counter()
-        site = self._running and self._running._replace(library=None)
+        running = self._running
         with DisableTorchFunction():
             for snapshot in self._snapshots:
                 op = "numpy" if snapshot.region.is_shared_with_numpy() else "pointer"
+                site = running and Site(running.stack[self._returned :], None, running.module)
                 snapshot.blame(Write(tick(), site, op) if site else None)
                 if snapshot.changed:
                     self.discard(snapshot)

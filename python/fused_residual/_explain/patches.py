@@ -94,6 +94,11 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
                 lambda weights: original(weights, *args, **kwargs), earlier.op, (weights,), {}, earlier.site.library
             )
 
+    def zero_grad(original: Any, optimizer: torch.optim.Optimizer, /, set_to_none: bool = True) -> None:
+        writes_nothing = set_to_none and _is_innermost(tracker)
+        with _pop_mode_temporarily() if writes_nothing else contextlib.nullcontext():
+            original(optimizer, set_to_none)
+
     def run_thread(original: Any, thread: threading.Thread) -> None:
         with tracker.on_this_thread():
             original(thread)
@@ -107,6 +112,7 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         (checkpoint, _CHECKPOINT_BODY, start_checkpoint),
         (torch._C.ScriptFunction, "__call__", call_script),
         (torch._C.ScriptMethod, "__call__", call_script),
+        (torch.optim.Optimizer, "zero_grad", zero_grad),
         (threading.Thread, "_bootstrap_inner", run_thread),
         *((module, "__call__", call_attention) for module in _FAST_PATH_MODULES),
         *((module, name, update_weights) for module, name in _optimizer_functions()),

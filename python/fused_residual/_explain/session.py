@@ -65,7 +65,7 @@ def _start_tracking(undo: contextlib.ExitStack) -> None:
     patches.install(_tracker, _around_backward, undo)
     undo.callback(forget_histories)
     undo.callback(_tracker.checkpoints.clear)
-    undo.callback(_tracker.backward_lines.clear)
+    undo.callback(_tracker.backward_sites.clear)
     undo.callback(setattr, _tracker, "recording", False)
     _tracker.recording, _tracker.last_backward_retained = True, False
 
@@ -167,7 +167,7 @@ def _around_backward(
     finally:
         # A gradient that is itself differentiated is part of the forward, and ends no iteration.
         _tracker.backwards += not create_graph or kwargs.get("accumulate_grad", False)
-        _tracker.backward_lines.add(site.place)
+        _tracker.backward_sites.append(site)
         _tracker.last_backward_retained = retains
         if not retain_graph:
             with DisableTorchFunction():
@@ -203,7 +203,8 @@ def _explain_failure(
 ) -> str:
     try:
         graph = Graph(outputs, inputs)
-        diagnosis = Diagnosis(graph, site, repeated=site.place in _tracker.backward_lines, retained=retained)
+        repeated = any(earlier.place == site.place for earlier in tuple(_tracker.backward_sites))
+        diagnosis = Diagnosis(graph, site, repeated=repeated, retained=retained)
         findings = diagnosis.of_error(message, tuple(_tracker.checkpoints))
         if _tracker.inspector:
             raised = {overwrite.saved.history for overwrite in overwrites_in(graph)}

@@ -6,11 +6,14 @@ import os
 import sys
 import sysconfig
 import weakref
+from collections.abc import Callable
 from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
 import torch
+from torch._C._profiler import gather_traceback, symbolize_tracebacks
+from torch.nn import Module
 
 _TORCH = PurePath(torch.__file__).parent
 _PACKAGE = PurePath(__file__).parent.parent
@@ -19,8 +22,8 @@ _PLUMBING = {
 }
 _INTERPRETER = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
 _GENERATED = ("<frozen ", "<eval_with_key>", f"{os.sep}torchinductor_")
-_DETOUR = torch.overrides.handle_torch_function.__code__
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_DETOUR = torch.overrides.handle_torch_function.__name__
+_MODULE_CALL = Module._call_impl.__code__
 
 
 class Owner(enum.Enum):
@@ -28,9 +31,6 @@ class Owner(enum.Enum):
     LIBRARY = enum.auto()
     TORCH = enum.auto()
     HIDDEN = enum.auto()
-
-
-_OWNERS = Owner.USER, Owner.LIBRARY, Owner.TORCH  # looking up an enum member is slow
 
 
 class Place(NamedTuple):
@@ -41,10 +41,17 @@ class Place(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
-class Site(NamedTuple):
-    stack: tuple[Place, ...]  # the user's frames, innermost first
-    library: Place | None  # the line of an installed package that the user's innermost line led to
-    module: weakref.ref[torch.nn.Module] | None  # the innermost module that was running
+class Site:
+    def __init__(self, stack: tuple[Place, ...], library: Place | None, module: weakref.ref[Module] | None) -> None:
+        self.stack = stack  # the user's frames, innermost first
+        self.library = library  # the line of an installed package that the user's innermost line led to
+        self.module = module  # the innermost module that was running
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Site) and (self.path, self.module) == (other.path, other.module)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     @property
     def place(self) -> Place | None:
@@ -71,28 +78,40 @@ def owner_of(file: str) -> Owner:
     return Owner.HIDDEN if any(map(path.is_relative_to, _INTERPRETER)) else Owner.USER
 
 
-def site_of(frame: FrameType | None) -> Site:
-    stack: list[Place] = []
-    in_library = in_torch = module = callee = None
-    user, library, torch_itself = _OWNERS
-    while frame is not None:
-        code = frame.f_code
-        owner = owner_of(code.co_filename)
-        if owner is user:
-            stack.append(Place(code.co_filename, frame.f_lineno))
-        elif owner is torch_itself:
-            if code is _MODULE_CALL:
-                module = module or weakref.ref(frame.f_locals["self"])
-            elif in_torch is None and not stack and callee is not _DETOUR:
-                in_torch = Place(code.co_filename, frame.f_lineno)
-        elif owner is library and in_library is None and not stack:
-            in_library = Place(code.co_filename, frame.f_lineno)
-        frame, callee = frame.f_back, code
-    return Site(tuple(stack), in_library or in_torch, module)
+class _CapturedSite(Site):
+    """Nearly every site dies unread, so its lines are looked up only on demand."""
+
+    def __init__(self) -> None:
+        self._traceback = gather_traceback(True, False, False)  # Python's frames alone, without their variables
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not _MODULE_CALL:
+            frame = frame.f_back
+        self.module = None if frame is None else weakref.ref(frame.f_locals["self"])
+
+    @functools.cached_property
+    def stack(self) -> tuple[Place, ...]:  # type: ignore[override]
+        return tuple(place for place, _ in self._frames() if owner_of(place.file) is Owner.USER)
+
+    @functools.cached_property
+    def library(self) -> Place | None:  # type: ignore[override]
+        in_torch = callee = None
+        for place, function in self._frames():
+            owner = owner_of(place.file)
+            if owner is Owner.LIBRARY:
+                return place
+            if owner is Owner.USER:
+                break
+            if owner is Owner.TORCH and function != _MODULE_CALL.co_name and callee != _DETOUR:
+                in_torch = in_torch or place
+            callee = function
+        return in_torch
+
+    def _frames(self) -> list[tuple[Place, str]]:
+        (frames,) = symbolize_tracebacks([self._traceback])
+        return [(Place(frame["filename"], int(frame["line"])), frame["name"]) for frame in frames]
 
 
-def current_site() -> Site:
-    return site_of(sys._getframe(1))
+current_site: Callable[[], Site] = _CapturedSite
 
 
 def fork(first: Site, second: Site) -> tuple[Place, Place] | None:

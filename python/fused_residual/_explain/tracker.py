@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import operator
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -19,9 +18,9 @@ from .deep import Inspector
 from .graph import is_opaque
 from .overwrites import DECLARED
 from .records import CALL, Call, Node, Operand, Write, base_of, history_of, is_weight, tensors_in, tick
-from .sites import Place, Site, current_site, site_of
+from .sites import Place, Site, current_site
 
-_CHECKPOINTS_KEPT = 256
+_CHECKPOINTS_KEPT = _BACKWARDS_KEPT = 256
 _version = operator.attrgetter("_version")
 _owners = vars(torch._C.TensorBase)["_use_count"]
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
@@ -51,7 +50,7 @@ class Tracker(TorchFunctionMode):
         super().__init__()
         self.recording = False
         self.backwards = 0
-        self.backward_lines: set[Place | None] = set()
+        self.backward_sites: collections.deque[Site] = collections.deque(maxlen=_BACKWARDS_KEPT)
         self.last_backward_retained = False
         self.checkpoints: collections.deque[Call] = collections.deque(maxlen=_CHECKPOINTS_KEPT)
         self.inspector: Inspector | None = None
@@ -95,16 +94,19 @@ class Tracker(TorchFunctionMode):
             after = _versions(inputs)
             if not numbers and after == before and not prior:
                 return result
-            time, site = tick(), site_of(sys._getframe(2))  # past this frame and that of our hook
+            time, site = tick(), current_site()
             if library:
-                site = Site(site.stack, library, site.module)
+                site.library = library
             written = []
-            for tensor, old, new in zip(inputs, before, after, strict=True) if after != before else ():
-                if old != new:
-                    keyword = "inplace" if kwargs.get("inplace") else "out" if kwargs.get("out") is not None else None
-                    written.append(tensor)
-                    weight, view = is_weight(tensor), tensor._is_view()
-                    self._log(tensor, Write(time, site, op, old, new, weight, bool(numbers), view, keyword))
+            if after != before:
+                keyword = "inplace" if kwargs.get("inplace") else "out" if kwargs.get("out") is not None else None
+                for tensor, old, new in zip(inputs, before, after, strict=True):
+                    if old != new:
+                        written.append(tensor)
+                        weight, view = is_weight(tensor), tensor._is_view()
+                        self._log(tensor, Write(time, site, op, old, new, weight, bool(numbers), view, keyword))
+            if not numbers and not prior:
+                return result
             call = Call(time, site, op, self.backwards, numbers)
             outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
             nodes = _label_nodes(call, outputs, written) if numbers else []
