@@ -67,11 +67,23 @@ py::object call_norm_act_residual(py::handle x, py::handle residual, py::handle 
   });
 }
 
+// `counter += 1` for a plain integer on the CPU, without the dispatcher. Returns false for anything else.
+bool increment(py::handle object) {
+  if (object.is_none() || !is_direct(object)) return false;
+  const at::Tensor& counter = THPVariable_Unpack(object.ptr());
+  if (!kernels_can_run_unseen({}) || !is_ordinary(counter) || counter.is_inference()) return false;
+  if (!counter.is_cpu() || counter.scalar_type() != at::kLong || counter.numel() != 1) return false;
+  ++*counter.mutable_data_ptr<int64_t>();
+  counter.unsafeGetTensorImpl()->bump_version();
+  return true;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
   m.def("act_residual", call_act_residual);
   m.def("norm_act_residual", call_norm_act_residual);
+  m.def("increment", increment);
   m.def("check_strategy", check_strategy);
   m.def("cpu_instruction_set", [] { return cpu::kernels().name; });
 }

@@ -93,20 +93,32 @@ def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchN
     if norm.eps <= 0:  # which torch versions refuse differs
         return run_kernel(norm(x), residual, kernel, False, "auto")
     norm._check_input_dim(x)
-    tracks = norm.training and norm.track_running_stats
-    mean, variance = (norm.running_mean, norm.running_var) if tracks or not norm.training else (None, None)
-    batches = norm.num_batches_tracked if tracks else None
+    weight, bias, mean, variance, batches = _state_of(norm)
+    if not norm.training:
+        batches = None
+    elif not norm.track_running_stats:
+        mean = variance = batches = None
     momentum = norm.momentum
     if momentum is None:
         momentum = 0.0 if batches is None else 1 / (int(batches) + 1)
     batch_statistics = norm.training or (mean is None and variance is None)
-    arguments = (x, residual, norm.weight, norm.bias, mean, variance, batch_statistics, momentum, norm.eps, *kernel)
+    arguments = (x, residual, weight, bias, mean, variance, batch_statistics, momentum, norm.eps, *kernel)
     result = _C.norm_act_residual(*arguments)
     if result is None:
         result = _ops.norm_act_residual.default(*arguments)
-    if batches is not None:
+    if batches is not None and not _C.increment(batches):
         batches.add_(1)
     return result
+
+
+def _state_of(norm: nn.BatchNorm2d) -> tuple[Tensor | None, ...]:
+    """Read from the module's tables, because Module.__getattr__ costs as much as a small kernel."""
+    parameters, buffers = norm._parameters, norm._buffers
+    try:
+        affine = parameters["weight"], parameters["bias"]
+        return *affine, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    except KeyError:  # parametrized, sharded or replicated
+        return norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
 
 
 def _check_tensor(name: str, value: object) -> None:
