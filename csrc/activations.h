@@ -207,13 +207,6 @@ bool is(const Activation& activation) {
   return visit_activation(activation.index, [](auto act) { return std::is_same_v<decltype(act), Act>; });
 }
 
-template <class Act>
-Activation activation_of(double parameter) {
-  Activation activation{0, parameter};
-  while (!is<Act>(activation)) ++activation.index;
-  return activation;
-}
-
 inline bool has_two_slopes(const Activation& activation) {
   return visit_activation(activation.index, [](auto act) { return act.kTwoSlopes; });
 }

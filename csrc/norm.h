@@ -107,6 +107,7 @@ struct NormJob {
   const void *weight = nullptr, *bias = nullptr;
   void *running_mean = nullptr, *running_var = nullptr, *grad_weight = nullptr, *grad_bias = nullptr;
 
+  int64_t numel() const { return outer * channels * inner; }
   FR_INLINE double count() const { return static_cast<double>(outer * inner); }
 
   template <class S>
@@ -149,11 +150,11 @@ struct NormJob {
 
   template <class S>
   FR_INLINE void finish_statistics(int64_t channel, double pivot, Pair<double> sums) const {
-    const double offset = sums.first / count();
+    const double offset = sums.first * (1 / count());  // in a loop, a reciprocal is worked out once
     const double squares = at_least(sums.second - sums.first * offset, 0.0);
-    set_statistics<S>(channel, pivot + offset, squares / count());
+    set_statistics<S>(channel, pivot + offset, squares * (1 / count()));
     blend_into(running_mean, channel, pivot + offset);
-    blend_into(running_var, channel, squares / (count() - 1));
+    blend_into(running_var, channel, squares * (1 / (count() - 1)));
   }
 
   template <class S>
@@ -161,7 +162,7 @@ struct NormJob {
     const double precision = 1 / (coefficient<S>(kVariance, channel) + eps);
     if (grad_weight) write_as(grad_weight, parameter_dtype, channel, sums.second * ::sqrt(precision));
     if (grad_bias) write_as(grad_bias, parameter_dtype, channel, sums.first);
-    const double share = -coefficient<S>(kScale, channel) / count();
+    const double share = -coefficient<S>(kScale, channel) * (1 / count());
     coefficient<S>(kCentredFactor, channel) = share * sums.second * precision;
     coefficient<S>(kOffset, channel) = share * sums.first;
   }

@@ -17,3 +17,12 @@ def gpu(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def two_threads():
+    """Fixes the size from which the CPU kernels treat a tensor as larger than the caches."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)

@@ -83,6 +83,22 @@ def test_every_length_around_the_tails_and_thresholds(device, name, strategy, dt
         assert torch.equal(run(length), whole[:, :length])
 
 
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("inplace", "offset"), [(False, 0), (True, 0), (True, 1), ("residual", 0)])
+def test_a_result_larger_than_the_caches_equals_its_parts(device, dtype, inplace, offset):
+    length = 2**24 // dtype.itemsize + 77
+    tensors = [torch.randn(length + offset, device=device, dtype=dtype) for _ in range(3)]
+
+    def run(x, residual, grad):
+        leaf = x.clone().requires_grad_()
+        out = fr.tanh_residual(leaf.clone()[offset:], residual.clone()[offset:], inplace=inplace)
+        return torch.stack([out, torch.autograd.grad(out, leaf, grad[offset:])[0][offset:]])
+
+    parts = [run(*(t[start : start + 2**20 + offset] for t in tensors)) for start in range(0, length, 2**20)]
+    assert torch.equal(run(*tensors), torch.cat(parts, dim=1))
+
+
 @every_keep
 @pytest.mark.parametrize(
     "shapes",

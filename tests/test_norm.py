@@ -98,6 +98,37 @@ def test_options_over_several_steps(device, options):
         assert_same_behaviour(ours.train(training), stock.train(training), *inputs(device))
 
 
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize(
+    ("shape", "memory_format"),
+    [
+        ((9, 16, 128, 128), torch.contiguous_format),
+        ((9, 64, 91, 91), torch.contiguous_format),
+        ((9, 64, 61, 61), torch.channels_last),
+    ],
+    ids=str,
+)
+def test_tensors_larger_than_the_caches(device, shape, memory_format):
+    arguments = (tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, shape=shape))
+    assert_same_behaviour(*twins(batch_norm(shape).to(device, torch.float64)), *arguments)
+
+
+def test_a_parametrized_weight(device):
+    ours, stock = twins(batch_norm((4, 3, 5)).to(device, torch.float64))
+    for block in (ours, stock):
+        nn.utils.parametrize.register_parametrization(block.norm, "weight", nn.Softplus())
+    assert_same_behaviour(ours, stock, *inputs(device))
+
+
+def test_counting_a_batch_is_an_in_place_change(device):
+    ours, stock = twins(batch_norm((4, 3, 5)).to(device, torch.float64))
+    for block in (ours, stock):
+        counter = block.norm.num_batches_tracked
+        version = counter._version
+        block(*inputs(device))
+        assert (counter.item(), counter._version) == (1, version + 1)
+
+
 def test_statistics_frozen_by_switching_tracking_off(device):
     norm = batch_norm((4, 3, 5)).to(device, torch.float64)
     norm.track_running_stats = False
@@ -151,7 +182,7 @@ def test_statistics_at_a_large_mean(device, memory_format, outlier):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("shape", [(16, 24, 28, 28), (16, 22, 81, 81)], ids=str)
+@pytest.mark.parametrize("shape", [(16, 24, 28, 28), (16, 22, 81, 81), (16, 64, 96, 96)], ids=str)
 def test_results_repeat_whatever_the_thread_count(device, memory_format, shape):
     threads = torch.get_num_threads()
     ours, _ = twins(batch_norm(shape).to(device))

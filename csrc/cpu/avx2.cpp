@@ -40,6 +40,7 @@ struct Ops<float> : PortableOps<float> {
   }
   static FR_INLINE R load(const c10::Half* from) { return _mm256_cvtph_ps(load_unaligned<__m128i>(from)); }
 
+  static FR_INLINE void stream(void* to, R value) { _mm256_stream_ps(static_cast<float*>(to), value); }
   static FR_INLINE void store(c10::Half* to, R value) {
     store_unaligned(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }

@@ -43,6 +43,7 @@ struct Ops<float> : PortableOps<float> {
   static FR_INLINE void store(uint8_t* to, R value) {
     store_unaligned(to, _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(value)));
   }
+  static FR_INLINE void stream(void* to, R value) { _mm512_stream_ps(static_cast<float*>(to), value); }
   static FR_INLINE void store(c10::Half* to, R value) {
     store_unaligned(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }

@@ -77,6 +77,11 @@ struct Batch {
   }
 };
 
+// Four registers keep the arithmetic units busy. Rows can be too short for that many.
+inline constexpr int kParts = 4;
+template <class S>
+using RowBatch = Batch<S, std::min<int>(kParts, kShortestRow / kWidth<S>)>;
+
 template <class V>
 concept IsBatch = requires { V::kLanes; };
 

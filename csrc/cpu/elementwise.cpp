@@ -17,7 +17,8 @@ class Worker {
   explicit Worker(const ElementwiseJob& job)
       : job_(job),
         kernel_(kernels().elementwise(job)),
-        codes_(visit_step(job.step, job.activation, [](auto step) { return step.kCodes; })) {}
+        codes_(visit_step(job.step, job.activation, [](auto step) { return step.kCodes; })),
+        is_large_(outgrows_caches(job.numel * size_of(job.dtype))) {}
 
   // `begin` is a multiple of kBlock.
   void run(int64_t begin, int64_t end) {
@@ -27,6 +28,7 @@ class Worker {
       begin += whole;
     }
     for (; begin < end; begin += kChunk) run_chunk(begin, std::min(kChunk, end - begin));
+    if (is_large_) finish_streaming();
   }
 
  private:
@@ -84,7 +86,11 @@ class Worker {
     }
     for (int k = 0; k < kMaxOutputs; ++k) {
       const Operand& output = job_.outputs[k];
-      if (output.data && !(arrays.outputs[k] = in_place(output, begin, count))) arrays.outputs[k] = output_buffers_[k];
+      if (!output.data) continue;
+      void* const own = in_place(output, begin, count);
+      arrays.outputs[k] = own ? own : output_buffers_[k];
+      // An input's lines are in cache already.
+      arrays.streamed[k] = is_large_ && own && starts_cache_line(own) && !std::ranges::count(arrays.inputs, own);
     }
 
     uint8_t* const codes = job_.codes ? job_.codes + code_bytes(codes_, begin) : nullptr;
@@ -110,6 +116,7 @@ class Worker {
   const ElementwiseJob& job_;
   const ElementwiseKernel kernel_;
   const Codes codes_;
+  const bool is_large_;
   bool filled_[kMaxInputs] = {};
   alignas(64) char input_buffers_[kMaxInputs][kChunk * sizeof(double)];
   alignas(64) char output_buffers_[kMaxOutputs][kChunk * sizeof(double)];

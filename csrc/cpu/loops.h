@@ -3,30 +3,10 @@
 #pragma once
 
 #include "math.h"
+#include "memory.h"
+#include "norm_loops.h"
 
 namespace fused_residual::cpu::FR_ISA {
-
-// Four registers keep the arithmetic units busy. Rows can be too short for that many.
-inline constexpr int kParts = 4;
-template <class S>
-using RowBatch = Batch<S, std::min<int>(kParts, kShortestRow / kWidth<S>)>;
-
-// An array that may be absent, and then reads as -0. A branch here would make the compiler load early and spill.
-template <class V, class T>
-class Source {
- public:
-  FR_INLINE void open(const void* array) {
-    data_ = array ? static_cast<const T*>(array) : absent_;
-    index_mask_ = array ? -1 : 0;
-    if (!array) V(-0.0).store(absent_);
-  }
-  FR_INLINE V operator[](int64_t index) const { return V::load(data_ + (index & index_mask_)); }
-
- private:
-  const T* data_;
-  int64_t index_mask_;
-  T absent_[V::kLanes];
-};
 
 template <class StepT, class T>
 void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t count) {
@@ -41,8 +21,9 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
     Element<V> e;
     FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) e.in[k] = sources[k][index];
     if constexpr (StepT::kCopiesInput) {
-      if (T* copy = static_cast<T*>(arrays.outputs[StepT::kOutputs - 1])) {
-        __builtin_memcpy(copy + index, static_cast<const T*>(arrays.inputs[0]) + index, V::kLanes * sizeof(T));
+      constexpr int kLast = StepT::kOutputs - 1;
+      if (T* copy = static_cast<T*>(arrays.outputs[kLast])) {
+        copy_batch<V>(static_cast<const T*>(arrays.inputs[0]) + index, copy + index, arrays.streamed[kLast]);
       }
     }
     if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = V::Condition::load(arrays.codes + index / 8);
@@ -51,7 +32,7 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
     if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
     if constexpr (StepT::kCodes == Codes::kWriteBytes) e.byte.store(arrays.codes + index);
     FR_UNROLL for (int k = 0; k < StepT::kOutputs - StepT::kCopiesInput; ++k) {
-      if (arrays.outputs[k]) e.out[k].store(static_cast<T*>(arrays.outputs[k]) + index);
+      if (arrays.outputs[k]) store_batch(e.out[k], static_cast<T*>(arrays.outputs[k]) + index, arrays.streamed[k]);
     }
   }
 }
@@ -105,61 +86,6 @@ void copy_loop(Grid from_grid, Grid to_grid, int64_t rows, int64_t columns) {
   }
 }
 
-// A row's last batch moves back to end with the row. Lanes that it repeats count once.
-template <class StepT, class T, bool kByColumn>
-void norm_loop(const NormTile& given) {
-  using S = Wide<T>;
-  using V = RowBatch<S>;
-  const NormTile tile = given;
-  const V parameter = static_cast<S>(tile.parameter);
-  Source<V, T> other;
-  other.open(tile.other);
-  const int64_t last = tile.width - V::kLanes;
-  const auto fresh = V::Condition::from_bits(~0u << (-tile.width & (V::kLanes - 1)));
-  S* const sums[] = {static_cast<S*>(tile.sums[0]), static_cast<S*>(tile.sums[1])};
-  if constexpr (StepT::kSums && kByColumn) {
-    for (S* sum : sums) __builtin_memset(sum, 0, tile.width * sizeof(S));
-  }
-  const T* const x = static_cast<const T*>(tile.x);
-  T* const out = static_cast<T*>(tile.out);
-  V coefficients[StepT::kCoefficients];
-  for (int64_t plane = 0; plane < tile.planes; ++plane) {
-    Pair<V> total{0, 0};
-    FR_UNROLL for (int k = 0; k < StepT::kCoefficients && !kByColumn; ++k) {
-      coefficients[k] = static_cast<const S*>(tile.coefficients[k])[plane];
-    }
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const int64_t start = plane * tile.plane_stride + row * tile.row_stride;
-      const auto take = [&](int64_t column, const V& other_value, bool repeats) __attribute__((always_inline)) {
-        FR_UNROLL for (int k = 0; k < StepT::kCoefficients && kByColumn; ++k) {
-          coefficients[k] = V::load(static_cast<const S*>(tile.coefficients[k]) + column);
-        }
-        auto result = StepT::apply(V::load(x + start + column), other_value, coefficients, parameter);
-        if constexpr (StepT::kSums) {
-          if (out) result.first.store(out + start + column);
-          if (repeats) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
-          if constexpr (kByColumn) {
-            (V::load(sums[0] + column) + result.first).store(sums[0] + column);
-            (V::load(sums[1] + column) + result.second).store(sums[1] + column);
-          } else {
-            total = total + result;
-          }
-        } else {
-          result.store(out + start + column);
-        }
-      };
-      const V last_other = other[start + last];  // before the batch in front of it can overwrite it
-      int64_t column = 0;
-      for (; column <= last; column += V::kLanes) take(column, other[start + column], false);
-      if (column < tile.width) take(last, last_other, true);
-    }
-    if constexpr (StepT::kSums && !kByColumn) {
-      sums[0][plane] = total.first.sum();
-      sums[1][plane] = total.second.sum();
-    }
-  }
-}
-
 static ElementwiseKernel find_elementwise(const ElementwiseJob& job) {
   return visit_step(job.step, job.activation, [&](auto step) {
     return visit_dtype(job.dtype, [](auto t) { return &elementwise_loop<decltype(step), decltype(t)>; });
@@ -172,14 +98,7 @@ static CopyKernel find_copy(Dtype from, Dtype to) {
   });
 }
 
-static NormKernel find_norm(Dtype dtype, NormStep which, const Activation& activation, bool by_column) {
-  return visit_norm_step(which, activation, [&](auto step) {
-    return visit_dtype(dtype, [&](auto t) {
-      return by_column ? &norm_loop<decltype(step), decltype(t), true> : &norm_loop<decltype(step), decltype(t), false>;
-    });
-  });
-}
-
-const Kernels kKernels{kName, kRegisterBytes, find_elementwise, find_copy, find_norm};
+const Kernels kKernels{kName,     kRegisterBytes, find_elementwise, find_copy,
+                       find_norm, add_partials,   add_partials,     finish_channels};
 
 }  // namespace fused_residual::cpu::FR_ISA

@@ -1,15 +1,31 @@
 // The passes of a BatchNorm job. Partial sums are added in a fixed order, so results do not depend on the number of
 // threads.
 #include <memory>
+#include <numeric>
 
 #include "norm_tiling.h"
 
 namespace fused_residual::cpu {
 namespace {
 
-constexpr int64_t kGrainCells = 4096, kFinishCells = 16;  // finishing a channel takes as long as adding this many
-constexpr int64_t kBlockElements = 1 << 15;               // enough to make the cost of starting a block small
-constexpr int64_t kCachedElements = 1 << 21;
+constexpr int64_t kGrainCells = 32768, kFinishCells = 32;  // finishing a channel takes as long as adding this many
+constexpr int64_t kBlockElements = 1 << 15;                // enough to make the cost of starting a block small
+constexpr int64_t kCachedElements = 1 << 21, kScratchElements = 1 << 19;
+
+// Left uninitialised, so that each part is first touched by the thread that fills it. It starts a cache line, as a
+// vector that straddles two costs twice; an aligned malloc is slow.
+template <class S>
+class Buffer {
+ public:
+  S* allocate(int64_t count) {
+    size_t bytes = count * sizeof(S) + kCacheLine;
+    void* start = (memory_ = std::make_unique_for_overwrite<char[]>(bytes)).get();
+    return static_cast<S*>(std::align(kCacheLine, count * sizeof(S), start, bytes));
+  }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+};
 
 // The passes over a range of channels.
 template <class S>
@@ -23,29 +39,26 @@ class Passes {
   }
 
   void map(NormStep step) {
-    // A leaky ReLU of slope 1 passes on what the summing step left.
-    const Activation activation = out_holds_gradient_ ? activation_of<LeakyRelu>(1) : job_.activation;
-    const NormKernel kernel = kernels().norm(job_.dtype, step, activation, tiling_.by_column());
-    const NormTile whole = describe(step, activation, out_holds_gradient_ ? job_.out : job_.other, job_.out);
+    const NormKernel kernel = kernel_for(step, kept_ != nullptr);
+    NormTile whole = describe(step);
+    whole.out = job_.out;
+    whole.streamed = kept_ != job_.out && outgrows_caches(job_.numel() * size_of(job_.dtype));
     tiling_.for_each_tile<S>(whole, [&](NormTile& tile, int64_t, int64_t) { kernel(tile); });
   }
 
   void sum(NormStep step) {
-    // In cache, storing the activation's gradient is cheaper than computing it twice. 16 bits would round it.
-    out_holds_gradient_ = step == NormStep::kGradientSums && job_.out && !has_two_slopes(job_.activation) &&
-                          size_of(job_.dtype) == sizeof(S) && job_.count() * channels_ <= kCachedElements;
-    const NormKernel kernel = kernels().norm(job_.dtype, step, job_.activation, tiling_.by_column());
+    const bool moments = step == NormStep::kMoments;
+    if (!moments && job_.out && !has_two_slopes(job_.activation)) find_room_for_gradient();
+    const NormKernel kernel = kernel_for(step, false);
     const int64_t cells = tiling_.slots() * tiling_.lines();
-    // Left uninitialised, so that each part is first touched by the thread that fills it.
-    const std::unique_ptr<S[]> storage(new S[3 * cells]);
-    const Cells partials{storage.get(), storage.get() + cells, storage.get() + 2 * cells};
-    const NormTile whole = describe(step, job_.activation, job_.other, out_holds_gradient_ ? job_.out : nullptr);
-    tiling_.for_each_tile<S>(whole, [&](NormTile& tile, int64_t slot, int64_t line) {
+    Buffer<S> buffer;
+    S* const storage = buffer.allocate((moments ? 3 : 2) * cells);
+    const Cells partials{moments ? storage + 2 * cells : nullptr, storage, storage + cells};
+    tiling_.for_each_tile<S>(describe(step), [&](NormTile& tile, int64_t slot, int64_t line) {
       const int64_t cell = slot * tiling_.lines() + line;
       tile.sums[0] = partials.firsts + cell;
       tile.sums[1] = partials.seconds + cell;
-      std::fill_n(partials.shifts + cell, lines_of(tile), S(0));
-      if (step == NormStep::kMoments) choose_shifts(kernel, tile, partials.shifts + cell);
+      if (moments) choose_shifts(kernel, tile, partials.shifts + cell);
       kernel(tile);
     });
     parallel_for(channels_, ceil_div(kGrainCells, cells / channels_ + kFinishCells),
@@ -57,18 +70,30 @@ class Passes {
     S *shifts, *firsts, *seconds;
   };
 
+  NormKernel kernel_for(NormStep step, bool from_kept) const {
+    return kernels().norm({job_.dtype, step, job_.activation, tiling_.by_column(), from_kept});
+  }
+
+  // In cache, keeping a smooth activation's gradient for the next pass is cheaper than computing it twice.
+  void find_room_for_gradient() {
+    const bool out_serves = tiling_.can_keep_in_result();
+    if (tiling_.kept_elements() > (out_serves ? kCachedElements : kScratchElements)) return;
+    kept_ = out_serves ? job_.out : scratch_.allocate(tiling_.kept_elements());
+  }
+
   int64_t lines_of(const NormTile& tile) const { return tiling_.by_column() ? tile.width : tile.planes; }
 
   // A shift is the mean of an eighth of the tile. Being part of the data, that is never far from the whole's mean,
   // measured in the whole's deviation.
   void choose_shifts(NormKernel moments, NormTile& tile, S* shifts) const {
+    const int64_t lines = lines_of(tile);
+    std::fill_n(shifts, lines, S(0));
     tile.coefficients[kMean] = shifts;
     NormTile sample = tile;
     sample.rows = ceil_div(tile.rows, 8);
-    if (!tiling_.by_column() && tile.rows < 8) sample.width = std::max(tile.width * tile.rows / 8, kShortestRow);
+    if (!tiling_.by_column()) sample.width = std::max(tile.width * tile.rows / 8, kShortestRow);
     moments(sample);
     const S share = S(1) / (sample.rows * (tiling_.by_column() ? 1 : sample.width));
-    const int64_t lines = lines_of(tile);
 #pragma omp simd
     for (int64_t line = 0; line < lines; ++line) shifts[line] = static_cast<S*>(tile.sums[0])[line] * share;
   }
@@ -77,36 +102,34 @@ class Passes {
     const int64_t run = tiling_.run(), sample = channels_ * run, lines = (end - begin) * run;
     std::vector<double> storage(3 * lines);
     double *const pivots = storage.data(), *const firsts = pivots + lines, *const seconds = firsts + lines;
-    for (int64_t c = begin; c < end; ++c) std::fill_n(&pivots[(c - begin) * run], run, partials.shifts[c * run]);
+    for (int64_t offset = 0; offset < run && partials.shifts; ++offset) {
+      for (int64_t line = 0; line < lines; line += run) pivots[line + offset] = partials.shifts[begin * run + line];
+    }
     for (int64_t slot = 0; slot < tiling_.slots(); ++slot) {
       const S count = tiling_.count_in(slot);
       for (int64_t start = 0; start < tiling_.lines_in(slot); start += sample) {
-        const int64_t first_cell = slot * tiling_.lines() + start + begin * run;
-#pragma omp simd
-        for (int64_t line = 0; line < lines; ++line) {
-          const int64_t i = first_cell + line;
-          const auto [first, second] =
-              Partial<S>{count, partials.shifts[i], partials.firsts[i], partials.seconds[i]}.about(pivots[line]);
-          firsts[line] += first;
-          seconds[line] += second;
-        }
+        const int64_t cell = slot * tiling_.lines() + start + begin * run;
+        const S* const shifts = partials.shifts ? partials.shifts + cell : nullptr;
+        kernels().add(Partials<S>{shifts, partials.firsts + cell, partials.seconds + cell, count, lines},
+                      {pivots, firsts, seconds});
       }
     }
-    for (int64_t channel = begin, line = 0; channel < end; ++channel) {
-      Pair<double> total{};
-      for (const int64_t last = line + run; line < last; ++line) {
-        total = total + Pair<double>{firsts[line], seconds[line]};
+    // Leaves each channel's totals at its own index.
+    for (int64_t channel = 0; run > 1 && channel < end - begin; ++channel) {
+      pivots[channel] = pivots[channel * run];
+      for (double* sums : {firsts, seconds}) {
+        sums[channel] = std::accumulate(sums + channel * run, sums + (channel + 1) * run, 0.0);
       }
-      job_.finish<S>(step, first_channel_ + channel, pivots[line - 1], total);
     }
+    kernels().finish(job_, step, first_channel_ + begin, end - begin, {pivots, firsts, seconds});
   }
 
   // The job's arrays, and for every line its channel's coefficients.
-  NormTile describe(NormStep step, const Activation& activation, const void* other, void* out) {
-    NormTile whole{job_.x, other, out};
-    whole.parameter = activation.parameter;
+  NormTile describe(NormStep step) {
+    NormTile whole{job_.x, job_.other, nullptr, kept_};
+    whole.parameter = job_.activation.parameter;
     if (step == NormStep::kMoments) return whole;
-    const int rows = visit_norm_step(step, activation, [](auto chosen) { return chosen.kCoefficients; });
+    const int rows = visit_norm_step(step, job_.activation, [](auto chosen) { return chosen.kCoefficients; });
     const int64_t lines = tiling_.lines();
     if (lines != channels_) spread_.resize(rows * lines);
     for (int k = 0; k < rows; ++k) {
@@ -124,20 +147,26 @@ class Passes {
   const NormJob& job_;
   const int64_t first_channel_, channels_;
   const NormTiling tiling_;
-  bool out_holds_gradient_ = false;
+  void* kept_ = nullptr;
+  Buffer<S> scratch_;
   std::vector<S> spread_;
 };
 
-// Where it can, a thread takes a block of channels through all passes: the block is still in cache for the second, and
-// no thread waits for another. Otherwise the threads share each pass.
+// The threads usually share each pass by sample, as the neighbouring layers do, so each finds its part in its own
+// cache. Far past the caches, a thread takes a block of channels through both passes, and memory is read only once.
+bool goes_by_blocks(const NormJob& job) {
+  const bool shares_evenly = job.channels % thread_count() == 0 || job.channels >= 8 * thread_count();
+  // Threads that took different columns would fight over the lines that each prefetches.
+  if (NormTiling::is_by_column(job) || !shares_evenly) return false;
+  return outgrows_caches(job.numel() * size_of(job.dtype) / 2);
+}
+
 template <class S>
 void run_passes(const NormJob& job, Direction direction) {
   const auto run_range = [&](int64_t first, int64_t count) {
     run_norm_passes(job, direction, Passes<S>(job, first, count));
   };
-  const bool shares_evenly = job.channels % thread_count() == 0 || job.channels >= 8 * thread_count();
-  // Threads that took different columns would fight over the lines that each prefetches.
-  if (NormTiling::is_by_column(job) || !shares_evenly) return run_range(0, job.channels);
+  if (!goes_by_blocks(job)) return run_range(0, job.channels);
   const int64_t block = ceil_div(kBlockElements, job.outer * job.inner);
   parallel_for(job.channels, block, [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += block) run_range(begin, std::min(block, end - begin));

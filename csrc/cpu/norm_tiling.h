@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -30,11 +31,15 @@ class NormTiling {
     tail_ = job.outer % samples_per_row * sample;
     if (by_column_) {
       lines_ = tile_lines_ = row_stride_;
-      tile_rows_ = std::max(kFewestColumnRows, kTileElements / row_stride_);
+      // More rows make fewer partial sums, and fewer make more tiles and less rounding.
+      const int64_t most_rows = std::clamp<int64_t>(8 * kTileElements / row_stride_, 32, 1024);
+      // A few equal tiles, a power of two of them, share out evenly among threads.
+      const uint64_t tiles = ceil_div(std::max<int64_t>(whole_rows_, 1), most_rows);
+      tile_rows_ = ceil_div(std::max<int64_t>(whole_rows_, 1), tiles < 32 ? std::bit_ceil(tiles) : tiles);
     } else {
       lines_ = channels;
       segments_ = ceil_div(job.inner, kTileElements);
-      tile_rows_ = std::clamp<int64_t>(kTileElements / job.inner, 1, job.outer);
+      tile_rows_ = std::min(kRowsTogether, job.outer);
       tile_lines_ = std::max<int64_t>(1, kTileElements / (tile_rows_ * job.inner));
     }
     slots_ = ceil_div(whole_rows_, tile_rows_) * segments_ + (tail_ > 0);
@@ -46,6 +51,13 @@ class NormTiling {
   // How many adjacent lines a channel has in each sample.
   int64_t run() const { return by_column_ ? job_.inner : 1; }
   int64_t lines_in(int64_t slot) const { return is_tail(slot) ? tail_ : lines_; }
+
+  // Whether `kept` has the type and layout of the result.
+  bool can_keep_in_result() const { return size_of(job_.dtype) >= 4 && kept_row_stride() == row_stride_ && tail_ == 0; }
+
+  // A tile's `kept` has the layout of the tensor without its other channels, and ends with a whole row.
+  int64_t kept_row_stride() const { return by_column_ ? row_stride_ : lines_ * job_.inner; }
+  int64_t kept_elements() const { return (whole_rows_ + (tail_ > 0)) * kept_row_stride(); }
 
   // The number of elements in each of a slot's partial sums.
   int64_t count_in(int64_t slot) const {
@@ -61,16 +73,16 @@ class NormTiling {
     parallel_for(tiles, ceil_div(kGrainElements, ceil_div(elements, tiles)), [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
         const int64_t slot = index / tiles_per_slot, line = index % tiles_per_slot * tile_lines_;
-        NormTile tile = tile_at(whole, slot, line);
+        NormTile tile = tile_at<S>(whole, slot, line);
         for (const void*& values : tile.coefficients) values = values ? static_cast<const S*>(values) + line : nullptr;
         is_tail(slot) ? run_padded(tile, [&] { work(tile, slot, line); }) : work(tile, slot, line);
       }
+      if (whole.streamed) finish_streaming();
     });
   }
 
  private:
   static constexpr int64_t kGrainElements = 16384;
-  static constexpr int64_t kFewestColumnRows = 32;  // keeps the partial sums small beside the data
   static constexpr int64_t kNarrowRow = 256;
 
   bool is_tail(int64_t slot) const { return tail_ > 0 && slot == slots_ - 1; }
@@ -84,9 +96,12 @@ class NormTiling {
   }
   int64_t width_of(int64_t segment) const { return segment_start(segment + 1) - segment_start(segment); }
 
+  template <class S>
   NormTile tile_at(NormTile tile, int64_t slot, int64_t line) const {
-    const int64_t element =
-        first_row(slot) * row_stride_ + (first_channel_ + line) * job_.inner + segment_start(slot % segments_);
+    const int64_t within_row = line * job_.inner + segment_start(slot % segments_);
+    const int64_t element = first_row(slot) * row_stride_ + first_channel_ * job_.inner + within_row;
+    tile.kept_row_stride = kept_row_stride();
+    if (tile.kept) tile.kept = static_cast<S*>(tile.kept) + first_row(slot) * tile.kept_row_stride + within_row;
     tile.x = advance(tile.x, job_.dtype, element);
     if (tile.other) tile.other = advance(tile.other, job_.dtype, element);
     if (tile.out) tile.out = advance(tile.out, job_.dtype, element);
@@ -95,6 +110,9 @@ class NormTiling {
     tile.width = by_column_ ? lines_ : width_of(slot % segments_);
     tile.plane_stride = job_.inner;
     tile.row_stride = row_stride_;
+    // A row of whole batches, among rows that are whole too, is a row of whole cache lines.
+    tile.streamed &= !is_tail(slot) && starts_cache_line(tile.out) && tile.width % kShortestRow == 0 &&
+                     (by_column_ || job_.inner % kShortestRow == 0);
     return tile;
   }
 

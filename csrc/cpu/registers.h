@@ -103,6 +103,9 @@ struct PortableOps {
     FR_UNROLL for (int i = 0; i < kWidth<S>; ++i) to[i] = value[i];
   }
 
+  // Stores past the caches, where the instruction set can.
+  static FR_INLINE void stream(void* to, R value) { store_unaligned(to, value); }
+
   // Narrowing two registers at once takes fewer shuffles on some instruction sets.
   template <class Ops, class T>
   static FR_INLINE void store_two(T* to, R low, R high) {

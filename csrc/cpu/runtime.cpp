@@ -26,6 +26,9 @@ const Kernels& kernels() {
 
 int thread_count() { return at::get_num_threads(); }
 
+// An upper bound on a thread's share of the caches. What the system reports can be that of a whole shared host.
+bool outgrows_caches(int64_t bytes) { return bytes >= std::max(thread_count(), 2) * (int64_t{8} << 20); }
+
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work) {
   if (count <= grain) return work(0, count);
   at::parallel_for(0, count, grain, work);

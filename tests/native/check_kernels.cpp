@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <random>
 #include <string>
 #include <vector>
@@ -19,14 +20,22 @@ std::mt19937 generator(0);
 std::string current_case;
 int64_t comparisons = 0;
 
+constexpr std::align_val_t kAlignment{64};  // that of torch's tensors
+
+struct FreeAligned {
+  void operator()(char* memory) const { operator delete[](memory, kAlignment); }
+};
+
 struct Array {
   Dtype dtype;
-  std::unique_ptr<char[]> memory;
+  std::unique_ptr<char[], FreeAligned> memory;
   void* data;
 
   // `lead` elements are skipped, which misaligns the rest.
   Array(Dtype dtype, int64_t count, int lead = 0, double mean = 0, double deviation = 1.5)
-      : dtype(dtype), memory(new char[(count + lead) * size_of(dtype)]), data(memory.get() + lead * size_of(dtype)) {
+      : dtype(dtype),
+        memory(new (kAlignment) char[(count + lead) * size_of(dtype)]),
+        data(memory.get() + lead * size_of(dtype)) {
     std::normal_distribution<double> normal(mean, deviation);
     for (int64_t i = 0; i < count; ++i) write_as(data, dtype, i, normal(generator));
   }
@@ -185,7 +194,8 @@ void check_norm(const Activation& activation, Dtype dtype, NormShape shape, bool
 void check_norm(const Activation& activation, Dtype dtype) {
   std::vector<NormShape> shapes{{5, 1, 1},  {301, 3, 1}, {70, 40, 1},   {9, 32, 1, 1},
                                 {3, 5, 49}, {11, 3, 4},  {4, 2, 72, 1}, {19, 3, 72}};
-  if (is<Tanh>(activation)) shapes.insert(shapes.end(), {{2, 2, 8200}, {9000, 8, 1}, {170, 18, 49}});
+  if (is<Tanh>(activation))
+    shapes.insert(shapes.end(), {{2, 2, 8200}, {9000, 8, 1}, {170, 18, 49}, {37, 64, 1}, {6, 4, 96}, {1, 2, 16448}});
   for (const NormShape& shape : shapes) {
     for (const bool training : {true, false}) {
       current_case = "activation " + std::to_string(activation.index) + ", dtype " + std::to_string(int(dtype)) +

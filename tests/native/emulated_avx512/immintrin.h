@@ -5,6 +5,8 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 
 namespace emulated {
 
@@ -68,6 +70,11 @@ inline __m512i _mm512_castsi256_si512(__m256i a) { return __m512i{a[0], a[1], a[
 inline uint32_t _mm512_cmpord_ps_mask(__m512 a, __m512 b) { return emulated::sign_bits((a == a) & (b == b)); }
 inline uint32_t _mm512_test_epi32_mask(__m512i a, __m512i b) {
   return emulated::sign_bits((emulated::Words)(a & b) != 0);
+}
+
+inline void _mm512_stream_ps(float* to, __m512 a) {
+  if (reinterpret_cast<uintptr_t>(to) % sizeof a != 0) std::abort();
+  std::memcpy(to, &a, sizeof a);
 }
 
 inline __m512i _mm512_mask_add_epi32(__m512i otherwise, uint32_t mask, __m512i a, __m512i b) {

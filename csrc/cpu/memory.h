@@ -1,0 +1,45 @@
+// How the loops read and write long arrays, a batch at a time.
+#pragma once
+
+#include "batch.h"
+
+namespace fused_residual::cpu::FR_ISA {
+
+// An array that may be absent, and then reads as -0. A branch here would make the compiler load early and spill.
+template <class V, class T>
+class Source {
+ public:
+  FR_INLINE void open(const void* array) {
+    data_ = array ? static_cast<const T*>(array) : absent_;
+    index_mask_ = array ? -1 : 0;
+    if (!array) V(-0.0).store(absent_);
+  }
+  FR_INLINE V operator[](int64_t index) const { return V::load(data_ + (index & index_mask_)); }
+
+ private:
+  const T* data_;
+  int64_t index_mask_;
+  T absent_[V::kLanes];
+};
+
+// A streamed store goes past the caches, which saves reading the memory that it is about to overwrite.
+template <class V, class T>
+FR_INLINE void copy_batch(const T* from, T* to, bool streamed) {
+  if (streamed) {
+    FR_UNROLL for (int lane = 0; lane < V::kLanes; lane += kRegisterBytes / sizeof(T)) {
+      Ops<float>::stream(to + lane, load_unaligned<Floats>(from + lane));
+    }
+  } else {
+    __builtin_memcpy(to, from, V::kLanes * sizeof(T));
+  }
+}
+
+template <class V, class T>
+FR_INLINE void store_batch(const V& value, T* to, bool streamed) {
+  if (!streamed) return value.store(to);
+  T narrowed[V::kLanes];
+  value.store(narrowed);
+  copy_batch<V>(narrowed, to, true);
+}
+
+}  // namespace fused_residual::cpu::FR_ISA
