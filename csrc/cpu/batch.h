@@ -127,13 +127,4 @@ FR_INLINE Batch<S, kParts> mul_add(const Batch<S, kParts>& a, const Batch<S, kPa
   return result;
 }
 
-// Moves the lowest bits of the mantissa into the exponent.
-template <class S, int kParts>
-FR_INLINE Batch<S, kParts> shift_into_exponent(const Batch<S, kParts>& a) {
-  using Bits = Like<std::make_unsigned_t<Integer<S>>, S>;
-  Batch<S, kParts> result;
-  FR_EACH_PART result.part[i] = (Register<S>)((Bits)a.part[i] << (std::numeric_limits<S>::digits - 1));
-  return result;
-}
-
 }  // namespace fused_residual::cpu::FR_ISA

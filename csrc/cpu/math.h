@@ -1,31 +1,53 @@
-// The primitives of activations.h for batches: inlined, with no branch and no table.
+// The primitives of activations.h for batches: inlined, with no branch and no gather.
 #pragma once
+
+#include <bit>
+#include <iterator>
 
 #include "batch.h"
 #include "polynomials.h"
 
 namespace fused_residual::cpu::FR_ISA {
 
-template <IsBatch V, class S, size_t kTerms>
+// At kSign x.
+template <int kSign = 1, IsBatch V, class S, size_t kTerms>
 FR_INLINE V polynomial(const V& x, const S (&coefficients)[kTerms]) {
-  V result = coefficients[0];
-  FR_UNROLL for (size_t i = 1; i < kTerms; ++i) result = mul_add(result, x, V(coefficients[i]));
+  const auto term = [&](size_t i) { return (kTerms - i) % 2 ? coefficients[i] : kSign * coefficients[i]; };
+  V result = term(0);
+  FR_UNROLL for (size_t i = 1; i < kTerms; ++i) result = mul_add(result, x, V(term(i)));
   return result;
 }
 
-// x = n ln(2) / kDivisor + rest, with power = 2^n. The power is 0 at the lowest n, one below the normal range.
-template <class V, int kDivisor>
+// 2^n, from a number whose lowest bits are n kSteps with the exponent's bias.
+template <int kSteps, class S, int kParts>
+FR_INLINE Batch<S, kParts> power_of_two(const Batch<S, kParts>& rounded) {
+  using Bits = Like<std::make_unsigned_t<Integer<S>>, S>;
+  Bits bends = {};
+  FR_UNROLL for (int step = 0; step < kSteps; ++step) bends[step] = kPowerBends[step * std::size(kPowerBends) / kSteps];
+  Batch<S, kParts> result;
+  FR_EACH_PART {
+    const Bits steps = (Bits)rounded.part[i];
+    Bits power = steps << (std::numeric_limits<S>::digits - std::bit_width<unsigned>(kSteps));
+    if constexpr (kSteps > 1) power += __builtin_shuffle(bends, steps);
+    result.part[i] = (Register<S>)power;
+  }
+  return result;
+}
+
+// x = n ln(2) / kDivisor + rest, where n is a multiple of 1 / kSteps and power = 2^n. The power is 0 at the lowest n,
+// one below the normal range.
+template <class V, int kDivisor, int kSteps = 1>
 struct Reduced {
   using S = V::Scalar;
   V power, rest;
 
   FR_INLINE explicit Reduced(const V& x) {
     using Limits = std::numeric_limits<S>;
-    // Adding this rounds to a whole number and leaves the biased exponent in the lowest bits.
-    constexpr S kRounder = S(3ull << (Limits::digits - 2)) + (Limits::max_exponent - 1);
+    // Adding this rounds to a step, and leaves the biased exponent and the step in the lowest bits.
+    constexpr S kRounder = S(3ull << (Limits::digits - 2)) / kSteps + (Limits::max_exponent - 1);
     const V rounded = mul_add(x, V(kDivisor * M_LOG2E), V(kRounder));
     const V n = rounded - kRounder;
-    power = shift_into_exponent(rounded);
+    power = power_of_two<kSteps>(rounded);
     if constexpr (sizeof(S) == 4 && Ops<S>::kHasFma) {
       rest = mul_add(n, V(-M_LN2 / kDivisor), x);  // ln(2) happens to be a float to within 2e-9
     } else {
@@ -38,30 +60,42 @@ struct Reduced {
 template <class S>
 inline constexpr S kExpUnderflow = -(std::numeric_limits<S>::max_exponent - 1) * M_LN2;
 
-// expm1(rest) / rest
-template <IsBatch V, class S = V::Scalar>
-FR_INLINE V expm1_ratio(const V& rest) {
-  return mul_add(polynomial(rest, Polynomials<S>::kExpm1), rest, V(1));
+// A table of powers halves exp's series, where one register holds enough of them.
+template <class S>
+inline constexpr int kExpSteps = sizeof(S) == 4 && kWidth<S> >= 8 ? kWidth<S> : 1;
+
+// exp(kSign rest)
+template <int kSign, IsBatch V, class S = V::Scalar>
+FR_INLINE V exp_of_rest(const V& rest) {
+  const auto finish = [&](const V& series) __attribute__((always_inline)) {
+    return mul_add(mul_add(series, rest, V(kSign)), rest, V(1));
+  };
+  if constexpr (kExpSteps<S> > 1) {
+    return finish(polynomial<kSign>(rest, Polynomials<S>::kShortExpm1));
+  } else {
+    return finish(polynomial<kSign>(rest, Polynomials<S>::kExpm1));
+  }
 }
 
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V exp_nonpositive(const V& x) {
-  const Reduced<V, 1> r(at_least(x, kExpUnderflow<S>));
-  return r.power * mul_add(expm1_ratio(r.rest), r.rest, V(1));
+  const Reduced<V, 1, kExpSteps<S>> r(at_least(x, kExpUnderflow<S>));
+  return r.power * exp_of_rest<1>(r.rest);
 }
 
 // 1 / (1 + exp(-x)). The power is infinite at the highest n, so the result reaches 0.
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V logistic(const V& x) {
-  const Reduced<V, -1> r(at_most(at_least(x, kExpUnderflow<S> - S(M_LN2)), -kExpUnderflow<S>));
-  return divide(V(1), mul_add(r.power, mul_add(expm1_ratio(-r.rest), -r.rest, V(1)), V(1)));
+  const Reduced<V, -1, kExpSteps<S>> r(at_most(at_least(x, kExpUnderflow<S> - S(M_LN2)), -kExpUnderflow<S>));
+  return divide(V(1), mul_add(r.power, exp_of_rest<-1>(r.rest), V(1)));
 }
 
 // Here and in tanh, -(1 - power) stands for power - 1: it is -0 near x = 0, so the sign of a zero survives.
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V expm1_nonpositive(const V& x) {
   const Reduced<V, 1> r(at_least(x, kExpUnderflow<S>));
-  return mul_add(r.power, expm1_ratio(r.rest) * r.rest, -(V(1) - r.power));
+  const V ratio = mul_add(polynomial(r.rest, Polynomials<S>::kExpm1), r.rest, V(1));
+  return mul_add(r.power, ratio * r.rest, -(V(1) - r.power));
 }
 
 // The addition theorem, with tanh(n ln(2) / 2) = (2^n - 1) / (2^n + 1) and a short series for the rest.

@@ -1,5 +1,6 @@
 // Written by scripts/fit_polynomials.py. Highest power first.
 //   kExpm1: expm1(r) = r (1 + r P(r)) for |r| <= ln(2) / 2
+//   kShortExpm1: the same for |r| <= ln(2) / 16, in float
 //   kTanh:  tanh(r) = r (1 + r^2 P(r^2)) for |r| <= ln(2) / 4
 //   kTail:  Phi(-a) = exp(-a^2 / 2) t P(t), where t = 1 / (1 + kTailScale a)
 #pragma once
@@ -8,6 +9,10 @@ namespace fused_residual::cpu {
 
 inline constexpr double kTailScale = 0.25;
 
+// 2^f - (1 + f) in units of a float's last place, for f = 0, 1/16, 2/16 and so on.
+inline constexpr int kPowerBends[] = {0,       -152893, -289342, -408621, -509968, -592590, -655657, -698305,
+                                      -719629, -718684, -694486, -646004, -572163, -471841, -343865, -187011};
+
 template <class Scalar>
 struct Polynomials;
 
@@ -15,6 +20,7 @@ template <>
 struct Polynomials<float> {
   static constexpr float kExpm1[] = {1.392617612e-03f, 8.363173075e-03f, 4.166655466e-02f, 1.666657703e-01f,
                                      5.000000000e-01f};
+  static constexpr float kShortExpm1[] = {1.666744867e-01f, 5.000391006e-01f};
   static constexpr float kTanh[] = {-5.299651944e-02f, 1.333224334e-01f, -3.333333152e-01f};
   static constexpr float kTail[] = {2.928668874e-02f,  -1.700788085e-01f, 3.317014615e-01f,
                                     -2.463874547e-01f, 2.297667520e-01f,  2.099636503e-02f,
