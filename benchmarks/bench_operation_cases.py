@@ -61,7 +61,7 @@ def activation_cases(gpu: bool) -> Iterator[Case]:
 def norm_cases() -> Iterator[Case]:
     for layout in ("contiguous", "channels_last"):
         for activation in ways.ACTIVATIONS:
-            for shape in NORM_SHAPES if activation in ("tanh", "silu") else (NORM_SHAPES[0], NORM_SHAPES[-1]):
+            for shape in NORM_SHAPES:
                 variants = ways.norm_variants(activation, shape[1])
                 yield norm_case("norm", activation, Operand(shape, layout=layout), variants)
         x = Operand(NORM_SHAPES[2], "bfloat16", layout)
