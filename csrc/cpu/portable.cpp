@@ -1,4 +1,8 @@
 // 128-bit vectors, which every 64-bit CPU has: NEON on Arm, SSE2 on x86.
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include <algorithm>
 #include <limits>
 
@@ -10,5 +14,24 @@ namespace fused_residual::cpu::portable {
 constexpr const char* kName = "portable";
 constexpr int kRegisterBytes = 16;
 }  // namespace fused_residual::cpu::portable
+
+#include "registers.h"
+
+// Written lane by lane, a multiply-add stays scalar where the compiler can take the lanes apart outside a loop.
+#ifdef __aarch64__
+namespace fused_residual::cpu::portable {
+
+template <>
+struct Ops<float> : PortableOps<float> {
+  static FR_INLINE R mul_add(R a, R b, R c) { return vfmaq_f32(c, a, b); }
+};
+
+template <>
+struct Ops<double> : PortableOps<double> {
+  static FR_INLINE R mul_add(R a, R b, R c) { return vfmaq_f64(c, a, b); }
+};
+
+}  // namespace fused_residual::cpu::portable
+#endif
 
 #include "loops.h"
