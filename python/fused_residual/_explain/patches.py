@@ -25,6 +25,7 @@ from .tracker import Tracker
 # Newer versions of torch add `_impl` to the name.
 _CHECKPOINT_BODY = max(name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator"))
 _FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+_OPTIMIZERS = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
 
 
 def keep_from_compiler(function: Callable[..., Any]) -> None:
@@ -94,10 +95,13 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
                 lambda weights: original(weights, *args, **kwargs), earlier.op, (weights,), {}, earlier.site.library
             )
 
-    def zero_grad(original: Any, optimizer: torch.optim.Optimizer, /, set_to_none: bool = True) -> None:
-        writes_nothing = set_to_none and _is_innermost(tracker)
-        with _pop_mode_temporarily() if writes_nothing else contextlib.nullcontext():
-            original(optimizer, set_to_none)
+    def unobserved(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # For code that looks at every parameter and overwrites nothing.
+        with _pop_mode_temporarily() if _is_innermost(tracker) else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    def zero_grad(original: Any, optimizer: torch.optim.Optimizer, /, set_to_none: bool = True) -> Any:
+        return unobserved(original, optimizer) if set_to_none else original(optimizer, set_to_none)
 
     def run_thread(original: Any, thread: threading.Thread) -> None:
         with tracker.on_this_thread():
@@ -116,6 +120,7 @@ def install(tracker: Tracker, around_backward: Callable[..., Any], undo: context
         (threading.Thread, "_bootstrap_inner", run_thread),
         *((module, "__call__", call_attention) for module in _FAST_PATH_MODULES),
         *((module, name, update_weights) for module, name in _optimizer_functions()),
+        *((kind, "_init_group", unobserved) for kind in _OPTIMIZERS if "_init_group" in vars(kind)),
     ]
     if torch.distributed.is_available():
         hooks.append((torch.distributed, "_broadcast_coalesced", broadcast_buffers))
@@ -129,7 +134,7 @@ def _is_innermost(tracker: Tracker) -> bool:
 
 def _optimizer_functions() -> list[tuple[ModuleType, str]]:
     """`adam` in torch.optim.adam, and so on: the part of `step` that does the arithmetic."""
-    modules = {sys.modules[kind.__module__] for kind in vars(torch.optim).values() if isinstance(kind, type)}
+    modules = {sys.modules[kind.__module__] for kind in _OPTIMIZERS}
     names = ((module, module.__name__.rpartition(".")[2]) for module in modules)
     return [(module, name) for module, name in names if inspect.isfunction(vars(module).get(name))]
 
