@@ -21,7 +21,7 @@ def seeded():
 
 @pytest.fixture
 def two_threads():
-    """Fixes the size from which the CPU kernels treat a tensor as larger than the caches."""
+    """For a test that depends on the thread count, as the size that outgrows the caches does, or that changes it."""
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield

@@ -183,17 +183,14 @@ def test_statistics_at_a_large_mean(device, memory_format, outlier):
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("shape", [(16, 24, 28, 28), (16, 22, 81, 81), (16, 64, 96, 96)], ids=str)
+@pytest.mark.usefixtures("two_threads")
 def test_results_repeat_whatever_the_thread_count(device, memory_format, shape):
-    threads = torch.get_num_threads()
     ours, _ = twins(batch_norm(shape).to(device))
     arguments = [tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, torch.float32, shape)]
     expected = value_and_gradients(ours, *arguments)
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            assert_close(value_and_gradients(ours, *arguments), expected, rtol=0, atol=0)
-    finally:
-        torch.set_num_threads(threads)
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        assert_close(value_and_gradients(ours, *arguments), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
