@@ -26,7 +26,12 @@ using ElementwiseKernel = void (*)(const ElementwiseJob& job, const Arrays& arra
 struct Grid {
   void* data;
   int64_t row_stride, column_stride;
+
+  FR_INLINE Grid flipped() const { return {data, column_stride, row_stride}; }
 };
+
+// Transpositions go by squares of at most this side, so they are fastest on a multiple of this many rows.
+inline constexpr int64_t kLargestSquare = 16;
 
 using CopyKernel = void (*)(Grid from, Grid to, int64_t rows, int64_t columns);
 

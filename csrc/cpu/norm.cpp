@@ -1,8 +1,8 @@
 // The passes of a BatchNorm job. Partial sums are added in a fixed order, so results do not depend on the number of
 // threads.
-#include <memory>
 #include <numeric>
 
+#include "buffer.h"
 #include "norm_tiling.h"
 
 namespace fused_residual::cpu {
@@ -11,21 +11,6 @@ namespace {
 constexpr int64_t kGrainCells = 32768, kFinishCells = 32;  // finishing a channel takes as long as adding this many
 constexpr int64_t kBlockElements = 1 << 17;                // enough to make the cost of starting a block small
 constexpr int64_t kCachedElements = 1 << 21, kScratchElements = 1 << 19;
-
-// Left uninitialised, so that each part is first touched by the thread that fills it. It starts a cache line, as a
-// vector that straddles two costs twice; an aligned malloc is slow.
-template <class S>
-class Buffer {
- public:
-  S* allocate(int64_t count) {
-    size_t bytes = count * sizeof(S) + kCacheLine;
-    void* start = (memory_ = std::make_unique_for_overwrite<char[]>(bytes)).get();
-    return static_cast<S*>(std::align(kCacheLine, count * sizeof(S), start, bytes));
-  }
-
- private:
-  std::unique_ptr<char[]> memory_;
-};
 
 // The passes over a range of channels.
 template <class S>

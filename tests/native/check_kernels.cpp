@@ -57,7 +57,7 @@ enum Layout { kDense, kMisaligned, kInPlace, kNoSecondInput, kStrided, kMixedDty
 
 template <class StepT>
 void check_elementwise(ElementwiseJob job, Dtype dtype, Layout layout, int64_t width) {
-  const int64_t rows = layout == kStrided ? 3 : 1;
+  const int64_t rows = layout != kStrided ? 1 : width < 100 ? 19 : 3;  // 19 is enough to transpose in vectors
   job.numel = rows * width;
   job.dims = layout == kStrided ? 2 : 1;
   job.sizes[0] = width;
