@@ -61,6 +61,36 @@ def test_in_place_writes_exactly_the_target(device, inplace, dtype):
         assert torch.equal(base, expected)
 
 
+def assert_layout_changes_no_bit(name, x, residual, grad):
+    def run(x, residual, grad):
+        leaf = x.detach().requires_grad_()
+        out = fr.act_residual(leaf, residual, name)
+        return torch.stack([out, *torch.autograd.grad(out, leaf, grad)])
+
+    expected = run(x.contiguous(), residual.contiguous(), grad.contiguous())
+    assert torch.equal(run(x, residual, grad), expected)
+    target = torch.empty_like(residual).copy_(residual)
+    assert torch.equal(fr.act_residual(x, target, name, inplace="residual"), expected[0])
+
+
+@pytest.mark.usefixtures("two_threads")
+@every_dtype
+@pytest.mark.parametrize("name", ["tanh", "leaky_relu"])
+def test_transposed_operands_around_the_squares_and_bands(device, name, dtype):
+    sides = itertools.product([2, 3, 4, 7, 8, 9, 16, 17, 35], repeat=2)
+    for shape in [*((3, *pair) for pair in sides), (3, 37, 1031), (3, 1031, 37), (1, 17, 66_001)]:
+        x, residual, grad = maker(device, dtype)(3, *shape)
+        assert_layout_changes_no_bit(name, x, residual.mT.contiguous().mT, grad.mT.contiguous().mT)
+
+
+@every_dtype
+def test_cropped_and_repeated_rows_of_every_short_width(device, dtype):
+    make = maker(device, dtype)
+    for width in range(1, 70):
+        cropped, repeated = make(45, width + 2)[:, 1:-1], make(45, 1).expand(45, width)
+        assert_layout_changes_no_bit("leaky_relu", make(45, width), cropped, repeated)
+
+
 def test_channels_last_3d(device):
     x, residual = (maker(device)(2, 3, 4, 5, 6).to(memory_format=torch.channels_last_3d).requires_grad_() for _ in "xr")
     assert_agree(fr.tanh_residual, twin("tanh"), x, residual)
@@ -135,6 +165,15 @@ def test_type_promotion(device, name, strategy, shapes):
         torch.testing.assert_close(
             ours, value_and_gradients(twin(name), x, residual), rtol=8 * coarsest, atol=8 * coarsest
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("x_shape", [(3, 1, 4, 5), (1, 1, 4, 1), (3, 2, 1, 5)], ids=str)
+def test_a_broadcast_x_gets_stocks_strides(device, dtype, x_shape):
+    for first, second in itertools.product(LAYOUTS.values(), repeat=2):
+        x, residual = first(maker(device), *x_shape), second(maker(device, dtype), 3, 2, 4, 5)
+        ours, stock = fr.tanh_residual(x, residual), x.tanh() + residual
+        torch.testing.assert_close(ours, stock, check_stride=True)
 
 
 @pytest.mark.parametrize("inplace", [True, "residual"])

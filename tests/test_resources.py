@@ -49,6 +49,12 @@ def test_allocations_of_forward_plus_backward(device, function, expected):
     assert step_allocations(function, device) == expected
 
 
+def test_the_block_adds_a_broadcast_residual_over_its_own_result():
+    x, residual = inputs("cpu", torch.float32, (4, 3, SIZE))
+    block = fr.FusedNormActResidual(torch.nn.BatchNorm1d(3), "relu")
+    assert large_allocations(lambda: block(x, residual[:1]), "cpu") == 1
+
+
 def test_backward_skips_a_gradient_that_is_not_asked_for(device):
     assert step_allocations(fr.FusedTanhResidual(), device, wanted=slice(1, 2)) == 1
 

@@ -1,6 +1,6 @@
 #include "norm.h"
 
-#include <algorithm>
+#include "plain.h"
 
 namespace fused_residual {
 namespace {
@@ -8,12 +8,7 @@ namespace {
 const void* read_only(const at::Tensor& tensor) { return tensor.defined() ? tensor.const_data_ptr() : nullptr; }
 void* writable(const at::Tensor& tensor) { return tensor.defined() ? tensor.mutable_data_ptr() : nullptr; }
 
-at::Tensor allocate_like(const at::Tensor& x) {
-  DimOrder order;
-  for (int64_t dim = 0; dim < x.dim(); ++dim) order.push_back(dim);
-  if (x.suggest_memory_format() != at::MemoryFormat::Contiguous) std::rotate(&order[1], &order[2], order.end());
-  return allocate_in_order(x.sizes(), order, x.options());
-}
+at::Tensor allocate_like(const at::Tensor& x) { return allocate_in_format(x, x.suggest_memory_format()); }
 
 at::Tensor allocate_rows(const at::Tensor& x, int64_t rows) {
   return allocate({rows, x.size(1)}, {x.size(1), 1}, x.options().dtype(wide_type(x.scalar_type())));
@@ -51,7 +46,7 @@ void run(const NormJob& job, Direction direction, [[maybe_unused]] at::Device de
 
 // Returns `tensor` if it lies in memory as x does, else a copy that does.
 at::Tensor laid_out_as(const at::Tensor& x, const at::Tensor& tensor) {
-  return tensor.contiguous(x.suggest_memory_format());
+  return run_contiguous(tensor, x.suggest_memory_format());
 }
 
 }  // namespace

@@ -49,6 +49,10 @@ at::DimVector iterator_strides(at::TensorList operands) {
   return at::DimVector(config.build().output().strides());
 }
 
+at::Tensor without_values(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  return at::detail::empty_strided_meta(sizes, strides, at::kFloat);
+}
+
 }  // namespace
 
 bool is_running_eagerly() {
@@ -116,6 +120,12 @@ DimOrder dim_order(const at::Tensor& tensor) {
   return order;
 }
 
+at::DimVector sum_strides(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
+  // On a CPU, stock first copies an operand of another dtype, which makes it dense.
+  const bool copied = b.is_cpu() && b.scalar_type() != type;
+  return iterator_strides({a, copied ? without_values(b.sizes(), dense_strides(b)) : b});
+}
+
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options) {
   // The dispatcher costs as much as a small kernel, and only a dispatch mode would notice its absence.
   at::Tensor tensor = options.device().is_cpu() && !c10::impl::dispatch_mode_enabled()
@@ -135,6 +145,13 @@ at::Tensor allocate_in_order(at::IntArrayRef sizes, at::IntArrayRef order, const
   return allocate(sizes, strides, options);
 }
 
+at::Tensor allocate_in_format(const at::Tensor& like, at::MemoryFormat format) {
+  DimOrder order(like.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (format != at::MemoryFormat::Contiguous) std::rotate(&order[1], &order[2], order.end());
+  return allocate_in_order(like.sizes(), order, like.options());
+}
+
 at::Tensor allocate_sum(const at::Tensor& x, const at::Tensor& residual, at::ScalarType type) {
   const at::TensorOptions options = x.options().dtype(type);
   const bool alike = !residual.defined() || (residual.sizes() == x.sizes() && residual.is_contiguous());
@@ -142,10 +159,7 @@ at::Tensor allocate_sum(const at::Tensor& x, const at::Tensor& residual, at::Sca
   const bool unambiguous = std::all_of(x.sizes().begin(), x.sizes().end(), [](int64_t size) { return size > 1; });
   if (unambiguous) return allocate(x.sizes(), dense_strides(x), options);
   at::DimVector strides = iterator_strides(x);
-  if (residual.defined()) {
-    const at::Tensor activated(at::detail::empty_strided_meta(x.sizes(), strides, at::kFloat));
-    strides = iterator_strides({activated, residual});
-  }
+  if (residual.defined()) strides = sum_strides(without_values(x.sizes(), strides), residual, type);
   return allocate(x.sizes(), strides, options);
 }
 

@@ -92,8 +92,8 @@ at::Tensor activate_then_add(const at::Tensor& x, const at::Tensor& residual, co
   const at::Tensor activated =
       fuse(x, none, allocate_sum(x, none, wide_type(x.scalar_type())), options.activation, Target::kNew, keep);
   if (options.target == Target::kResidual) return residual.add_(activated);
-  const at::Tensor sum = activated.add(residual);
-  return options.target == Target::kInput ? x.copy_(sum) : sum.to(type);
+  if (options.target == Target::kInput) return x.copy_(activated.add(residual));
+  return differentiable_add(activated, residual, type);
 }
 
 at::Tensor with_aten(const at::Tensor& x, const at::Tensor& residual, const Options& options) {

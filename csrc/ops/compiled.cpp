@@ -6,6 +6,7 @@
 
 #include "../bridge/elementwise.h"
 #include "../bridge/norm.h"
+#include "../bridge/plain.h"
 #include "../options.h"
 
 namespace fused_residual {
@@ -55,7 +56,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> norm_forward(
   TORCH_INTERNAL_ASSERT(suits_norm_kernels(x, norm));
   const at::MemoryFormat format = x.suggest_memory_format();
   const auto [out, coefficients] =
-      run_norm_forward(x.contiguous(format), residual ? residual->contiguous(format) : at::Tensor(), norm,
+      run_norm_forward(run_contiguous(x, format), residual ? run_contiguous(*residual, format) : at::Tensor(), norm,
                        parse_activation(name, parameter));
   return {out, coefficients, norm.running_mean, norm.running_var};
 }

@@ -1,5 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/batch_norm.h>
+#include <ATen/ops/result_type.h>
 
 #include "../autograd/backward.h"
 #include "ops.h"
@@ -44,11 +45,12 @@ at::Tensor norm_act_residual(const at::Tensor& x, const at::Tensor& residual, co
     return act_residual(normed, residual, {activation});
   }
   const at::MemoryFormat format = x.suggest_memory_format();
-  const at::Tensor dense = x.contiguous(format);
+  const at::Tensor dense = differentiable_contiguous(x, format);
   if (!residual.defined()) return fuse(dense, residual, norm, activation);
   const bool alike = is_ordinary(residual) && residual.sizes() == x.sizes() && residual.dtype() == x.dtype() &&
                      residual.is_contiguous(format);
-  return alike ? fuse(dense, residual, norm, activation) : fuse(dense, {}, norm, activation).add(residual);
+  if (alike) return fuse(dense, residual, norm, activation);
+  return differentiable_add(fuse(dense, {}, norm, activation), residual, at::result_type(x, residual));
 }
 
 }  // namespace fused_residual

@@ -1,0 +1,30 @@
+#include "../bridge/plain.h"
+
+#include "backward.h"
+
+namespace fused_residual {
+namespace {
+
+// The engine sums each gradient over broadcast dimensions and casts it.
+const BackwardFunction kAddBackward{"AddBackward", [](Context& context) { return Tensors(2, context.grads[0]); }};
+
+at::Tensor as_sum_of(at::Tensor sum, const at::Tensor& a, const at::Tensor& b) {
+  if (needs_gradient({a, b})) {
+    Recorder recorder(kAddBackward, {}, {a, b});
+    sum.is_same(a) ? recorder.attach_to_overwritten(sum) : recorder.attach_to_new(sum);
+  }
+  return sum;
+}
+
+}  // namespace
+
+at::Tensor differentiable_add(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
+  return suits_plain_loops({a, b}) ? as_sum_of(run_add(a, b, type), a, b) : a.add(b).to(type);
+}
+
+at::Tensor differentiable_contiguous(const at::Tensor& tensor, at::MemoryFormat format) {
+  if (tensor.is_contiguous(format) || !suits_plain_loops({tensor})) return tensor.contiguous(format);
+  return as_sum_of(run_contiguous(tensor, format), tensor, {});
+}
+
+}  // namespace fused_residual
