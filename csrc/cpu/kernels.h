@@ -83,6 +83,7 @@ struct Kernels {
   void (*add_floats)(const Partials<float>& partials, const Totals& totals);
   void (*add_doubles)(const Partials<double>& partials, const Totals& totals);
   void (*finish)(const NormJob& job, NormStep step, int64_t first_channel, int64_t channels, const Totals& totals);
+  void (*use_running_statistics)(const NormJob& job, int64_t first_channel, int64_t channels);
 
   void add(const Partials<float>& partials, const Totals& totals) const { add_floats(partials, totals); }
   void add(const Partials<double>& partials, const Totals& totals) const { add_doubles(partials, totals); }

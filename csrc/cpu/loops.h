@@ -2,6 +2,7 @@
 // each copy apart, and in it kName and kRegisterBytes.
 #pragma once
 
+#include "channel_loops.h"
 #include "copy_loops.h"
 #include "math.h"
 #include "memory.h"
@@ -44,7 +45,7 @@ static ElementwiseKernel find_elementwise(const ElementwiseJob& job) {
   });
 }
 
-const Kernels kKernels{kName,     kRegisterBytes, find_elementwise, find_copy,
-                       find_norm, add_partials,   add_partials,     finish_channels};
+const Kernels kKernels{kName,        kRegisterBytes,  find_elementwise,      find_copy, find_norm, add_partials,
+                       add_partials, finish_channels, use_running_statistics};
 
 }  // namespace fused_residual::cpu::FR_ISA

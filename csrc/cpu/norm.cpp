@@ -9,7 +9,8 @@ namespace fused_residual::cpu {
 namespace {
 
 constexpr int64_t kGrainCells = 32768, kFinishCells = 32;  // finishing a channel takes as long as adding this many
-constexpr int64_t kBlockElements = 1 << 17;                // enough to make the cost of starting a block small
+constexpr int64_t kGrainChannels = 4096;
+constexpr int64_t kBlockElements = 1 << 17;  // enough to make the cost of starting a block small
 constexpr int64_t kCachedElements = 1 << 21, kScratchElements = 1 << 19;
 
 // The passes over a range of channels.
@@ -20,7 +21,9 @@ class Passes {
       : job_(job), first_channel_(first_channel), channels_(channels), tiling_(job, first_channel, channels) {}
 
   void use_running_statistics() const {
-    for (int64_t channel = 0; channel < channels_; ++channel) job_.use_running_statistics<S>(first_channel_ + channel);
+    parallel_for(channels_, kGrainChannels, [&](int64_t begin, int64_t end) {
+      kernels().use_running_statistics(job_, first_channel_ + begin, end - begin);
+    });
   }
 
   void map(NormStep step) {

@@ -1,4 +1,4 @@
-// The inner loops of a BatchNorm job, compiled once per instruction set.
+// The loops of a BatchNorm job over its elements, compiled once per instruction set.
 #pragma once
 
 #include "math.h"
@@ -82,48 +82,6 @@ void norm_loop(const NormTile& given) {
       sums[1][plane] = plane_total.second.sum();
     }
   }
-}
-
-template <class S>
-void add_partials(const Partials<S>& given, const Totals& totals) {
-  const auto [shifts, firsts, seconds, count, lines] = given;
-  const auto add_each = [&, lines = lines](auto sums_of) {
-    double *const first_totals = totals.firsts, *const second_totals = totals.seconds;
-#pragma omp simd
-    for (int64_t line = 0; line < lines; ++line) {
-      const Pair<double> sums = sums_of(line);
-      first_totals[line] += sums.first;
-      second_totals[line] += sums.second;
-    }
-  };
-  if (!shifts) return add_each([=](int64_t i) { return Pair<double>{firsts[i], seconds[i]}; });
-  const double* const pivots = totals.pivots;
-  add_each([=](int64_t i) { return Partial<S>{count, shifts[i], firsts[i], seconds[i]}.about(pivots[i]); });
-}
-
-template <class S>
-FR_INLINE void finish_each(const NormJob& job, NormStep step, int64_t first, int64_t channels, const Totals& given) {
-  const Totals totals = given;
-#pragma omp simd
-  for (int64_t i = 0; i < channels; ++i) {
-    job.finish<S>(step, first + i, totals.pivots[i], {totals.firsts[i], totals.seconds[i]});
-  }
-}
-
-// The usual norm gets loops of its own, in which the compiler can settle every branch and so vectorise.
-static void finish_channels(const NormJob& given, NormStep step, int64_t first, int64_t channels,
-                            const Totals& totals) {
-  const NormJob job = given;
-  if (job.dtype == Dtype::kDouble) return finish_each<double>(job, step, first, channels, totals);
-  if (job.parameter_dtype == Dtype::kFloat) {
-    if (step == NormStep::kMoments && job.weight && job.bias && job.running_mean && job.running_var) {
-      return finish_each<float>(job, NormStep::kMoments, first, channels, totals);
-    }
-    if (step == NormStep::kGradientSums && job.grad_weight && job.grad_bias) {
-      return finish_each<float>(job, NormStep::kGradientSums, first, channels, totals);
-    }
-  }
-  finish_each<float>(job, step, first, channels, totals);
 }
 
 template <class StepT, class T, bool kFromKept = false>
