@@ -116,8 +116,11 @@ FR_INLINE V minus_abs(const V& x) {
 
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V normal_cdf(const V& x) {
-  const V t = divide(V(1), mul_add(minus_abs(x), V(-kTailScale), V(1)));
-  const V tail = polynomial(t, Polynomials<S>::kTail) * t * exp_nonpositive(x * x * V(-0.5));
+  constexpr S kVanished = 40;  // the tail is 0 from here, and the polynomials must stay finite
+  const V minus_a = at_least(minus_abs(x), -kVanished);
+  const V ratio =
+      divide(polynomial<-1>(minus_a, Polynomials<S>::kTailAbove), polynomial<-1>(minus_a, Polynomials<S>::kTailBelow));
+  const V tail = ratio * exp_nonpositive(x * x * V(-0.5));
   return select(x < V(0), tail, V(1) - tail);
 }
 
