@@ -208,6 +208,17 @@ def test_a_number_as_the_residual(device, residual, inplace):
     assert_agree(lambda x: fr.tanh_residual(x.clone(), residual, inplace=inplace), lambda x: x.tanh() + residual, x)
 
 
+@every_dtype
+@pytest.mark.parametrize("number", [1, True, -0.1, 70_000.0, 1e300, float("nan")])
+def test_a_number_takes_the_cpu_kernel_and_is_rounded_with_the_sum(dtype, number):
+    x = maker("cpu", dtype)(301).requires_grad_()
+    out = fr.act_residual(x, number, "elu")
+    assert out.grad_fn.name() == "ActResidualBackward"
+    expected = fr.act_residual(x.to(torch.promote_types(dtype, torch.float32)), None, "elu") + number
+    torch.testing.assert_close(out, expected.to(dtype), rtol=0, atol=0, equal_nan=True)
+    assert fr.act_residual(x[0], number, "elu").dtype == dtype
+
+
 def test_a_lazily_negated_view(device):
     x = torch.randn(6, dtype=torch.complex64, device=device).conj().imag
     torch.testing.assert_close(fr.tanh_residual(x, x), x.tanh() + x)

@@ -61,6 +61,8 @@ def run_kernel(x: Tensor, residual: Tensor | None, kernel: Kernel, inplace: Inpl
         _check_tensor("residual", residual_to_overwrite(residual))
         return _ops.act_residual_into_.default(residual, x, *kernel, strategy)
     if isinstance(residual, Number):
+        if (scalar := _as_operand(residual, x)) is not None:
+            return run_kernel(x, scalar, kernel, inplace, strategy)
         return _unfused.with_stock(x, residual, kernel, inplace, strategy)
     if residual is not None:
         _check_tensor("residual", residual)
@@ -119,6 +121,16 @@ def _state_of(norm: nn.BatchNorm2d) -> tuple[Tensor | None, ...]:
         return *affine, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
     except KeyError:  # parametrized, sharded or replicated
         return norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
+
+
+def _as_operand(number: object, x: Tensor) -> Tensor | None:
+    """The number as a tensor that a CPU kernel adds to x as stock adds the number, if there is such a tensor."""
+    # With no dimensions of its own, x would be promoted to the other tensor's dtype.
+    suits = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.is_floating_point() and x.dim() > 0
+    if not suits or not isinstance(number, int | float):
+        return None
+    exact = torch.scalar_tensor(number, dtype=torch.float64, device=x.device)
+    return exact if x.dtype == torch.float64 else exact.float()
 
 
 def _check_tensor(name: str, value: object) -> None:
