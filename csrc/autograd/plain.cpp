@@ -1,3 +1,4 @@
+// Gives the separate add and copy a history.
 #include "../bridge/plain.h"
 
 #include "backward.h"

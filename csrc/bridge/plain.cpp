@@ -11,7 +11,7 @@ namespace fused_residual {
 namespace {
 
 at::Tensor add_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
-  static const Activation identity = parse_activation(LeakyRelu::kName, 1);
+  static const Activation identity = parse_activation(LeakyRelu::kName, /*negative slope*/ 1);
   const at::Tensor full = a.sizes() == out.sizes() ? a : a.variable_data().expand(out.sizes());
   run_elementwise(Step::kForward, identity, dim_order(out), {full, b}, {out});
   return out;

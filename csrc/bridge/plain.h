@@ -1,5 +1,4 @@
-// The stock operations that odd operands fall back on. On a CPU they take our loops, which transpose and convert
-// faster.
+// The separate add and copy that odd operands need. On a CPU our loops transpose and convert faster than stock's.
 #pragma once
 
 #include "tensors.h"
