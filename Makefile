@@ -72,7 +72,7 @@ test-sanitized: $(VENV)/.ready
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath build/sanitized/lib) $(BIN)/python -m pytest --capture=sys \
 	  -k 'not no_leak' $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact compiled_kernels \
-	  derivatives in_place interface layouts norm patching resources torch_features)) $(PYTEST_FLAGS)
+	  derivatives in_place interface layouts norm odd_operands patching resources torch_features)) $(PYTEST_FLAGS)
 
 # Offline, with the torch, pytest and pandas that $(PYTHON) already has.
 gpu-check: export PYTHONPATH := $(abspath build/gpu/lib):$(PYTHONPATH)
