@@ -8,6 +8,7 @@
 
 #include <vector>
 
+#include "../bridge/allocation.h"
 #include "../bridge/tensors.h"
 #include "../options.h"
 

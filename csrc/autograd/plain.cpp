@@ -24,8 +24,9 @@ at::Tensor differentiable_add(const at::Tensor& a, const at::Tensor& b, at::Scal
 }
 
 at::Tensor differentiable_contiguous(const at::Tensor& tensor, at::MemoryFormat format) {
-  if (tensor.is_contiguous(format) || !suits_plain_loops({tensor})) return tensor.contiguous(format);
-  return as_sum_of(run_contiguous(tensor, format), tensor, {});
+  const at::Tensor dense = run_contiguous(tensor, format);
+  // The tensor itself, and a copy that ATen made, have their history already.
+  return dense.requires_grad() ? dense : as_sum_of(dense, tensor, {});
 }
 
 }  // namespace fused_residual

@@ -14,6 +14,7 @@
 #include <ATen/ops/threshold_backward.h>
 
 #include "../slope_code.h"
+#include "allocation.h"
 
 namespace fused_residual::aten {
 namespace {

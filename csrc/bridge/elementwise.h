@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../elementwise.h"
+#include "allocation.h"
 #include "tensors.h"
 
 namespace fused_residual {

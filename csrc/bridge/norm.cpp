@@ -1,5 +1,6 @@
 #include "norm.h"
 
+#include "allocation.h"
 #include "plain.h"
 
 namespace fused_residual {

@@ -1,4 +1,4 @@
-// Which tensors the kernels can take, and how their results are allocated.
+// Which tensors the kernels can take, and as which dtype.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,9 +11,6 @@
 namespace fused_residual {
 
 using TensorRefs = std::initializer_list<std::reference_wrapper<const at::Tensor>>;
-
-// Dimensions from the outermost in memory to the innermost.
-using DimOrder = at::DimVector;
 
 // Whether operations run now on real memory, outside torch.func, tracing and fake modes.
 bool is_running_eagerly();
@@ -29,17 +26,5 @@ bool kernels_can_run_unseen(TensorRefs tensors);
 
 Dtype dtype_of(at::ScalarType type);
 at::ScalarType wide_type(at::ScalarType type);
-
-DimOrder dim_order(const at::Tensor& tensor);
-
-// The strides that stock gives a + b, where `a` is dense and the sum is of `type`.
-at::DimVector sum_strides(const at::Tensor& a, const at::Tensor& b, at::ScalarType type);
-
-at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options);
-at::Tensor allocate_in_order(at::IntArrayRef sizes, at::IntArrayRef order, const at::TensorOptions& options);
-at::Tensor allocate_in_format(const at::Tensor& like, at::MemoryFormat format);
-
-// With the shape and strides that stock gives activation(x) + residual, for a residual that broadcasts to x.
-at::Tensor allocate_sum(const at::Tensor& x, const at::Tensor& residual, at::ScalarType type);
 
 }  // namespace fused_residual

@@ -58,7 +58,7 @@ FR_INLINE void use_each(const NormJob& job, int64_t first, int64_t channels) {
 static void use_running_statistics(const NormJob& given, int64_t first, int64_t channels) {
   const NormJob job = given;
   if (job.dtype == Dtype::kDouble) return use_each<double>(job, first, channels);
-  if (is_usual(job)) return use_each<float>(job, first, channels);
+  if (is_usual(job)) return use_each<float>(job, first, channels);  // the same call, compiled without its branches
   use_each<float>(job, first, channels);
 }
 
