@@ -1,4 +1,4 @@
-"""Checks a CUDA build without a GPU: every dense kernel moves 128 bits at a time, and no kernel spills registers."""
+"""Checks a CUDA build without a GPU: every packed kernel moves 128 bits at a time, and no kernel spills registers."""
 
 import re
 import shutil
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fused_residual import _C
 
-# In a mangled name: a dense elementwise body, or a BatchNorm body with more than one lane.
-PACKED = re.compile(r"11DenseThread|10NormThread.*Li[248]E")
+# In a mangled name: an elementwise body, or a BatchNorm body with more than one lane.
+PACKED = re.compile(r"11DenseThread|13StridedThread|10NormThread.*Li[248]E")
 SUMS_ONLY = re.compile(r"ShiftedMoments|NormGradientSums")
 
 

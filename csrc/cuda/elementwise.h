@@ -1,8 +1,9 @@
 // The work of one thread of an elementwise kernel, and the grid that covers a job. It compiles for the host as well.
 #pragma once
 
-#include "../elementwise.h"
-#include "pack.h"
+#include <algorithm>
+
+#include "strided.h"
 
 namespace fused_residual::cuda {
 
@@ -10,44 +11,60 @@ namespace fused_residual::cuda {
 template <class StepT>
 inline constexpr int kLeastLanes = StepT::kCodes == Codes::kWriteBits || StepT::kCodes == Codes::kReadBits ? 8 : 1;
 
-// Computes kLanes elements from `first` on, of which `count` exist. `Access` moves their operands.
-template <class StepT, class S, int kLanes, class Access>
-FR_INLINE void compute_lanes(const Constants<S>& constants, uint8_t* codes, int64_t first, int count, Access& access) {
-  constexpr Codes kCodes = StepT::kCodes;
+// A span's operands, in registers. All are loaded before any is stored, so the loads wait for memory together.
+template <class StepT, class T, int kLanes>
+struct Lanes {
+  static constexpr Codes kCodes = StepT::kCodes;
   using Bytes = Pack<uint8_t, kLanes>;
+
+  Span span;
+  uint8_t* codes;
+  bool codes_are_packed;
+  Pack<T, kLanes> in[StepT::kInputs], out[StepT::kOutputs];
   Bytes bytes{};
   uint32_t bits = 0;
-  if constexpr (kCodes == Codes::kReadBits) bits = codes[first / 8];
-  if constexpr (kCodes == Codes::kReadBytes) bytes = *reinterpret_cast<const Bytes*>(codes + first);
-  FR_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane >= count) break;
-    Element<S> e;
-    access.read(lane, e.in);
-    e.bit = bits >> lane & 1;
-    e.byte = bytes.lane[lane];
-    StepT::apply(e, constants);
-    access.write(lane, e.out);
-    if constexpr (kCodes == Codes::kWriteBits) bits |= uint32_t{e.bit} << lane;
-    if constexpr (kCodes == Codes::kWriteBytes) bytes.lane[lane] = static_cast<uint8_t>(e.byte);
+
+  FR_INLINE Lanes(Span span, uint8_t* codes, bool codes_are_packed)
+      : span(span), codes(codes), codes_are_packed(codes_are_packed) {
+    if constexpr (kCodes == Codes::kReadBits) bits = codes[span.first / 8];
+    if constexpr (kCodes == Codes::kReadBytes) {
+      bytes = codes_are_packed ? Bytes::load(codes, span.first) : Bytes::gather(codes, span.count, span);
+    }
   }
-  if constexpr (kCodes == Codes::kWriteBits) codes[first / 8] = bits;
-  if constexpr (kCodes == Codes::kWriteBytes) bytes.store(codes, first);
-}
+
+  // Fills `out`, and writes the side stream.
+  FR_INLINE void compute(const Constants<Wide<T>>& constants) {
+    FR_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      Element<Wide<T>> e;
+      FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) e.in[k] = in[k].lane[lane];
+      e.bit = bits >> lane & 1;
+      e.byte = bytes.lane[lane];
+      StepT::apply(e, constants);
+      FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) out[k].lane[lane] = e.out[k];
+      if constexpr (kCodes == Codes::kWriteBits) bits |= uint32_t{e.bit} << lane;
+      if constexpr (kCodes == Codes::kWriteBytes) bytes.lane[lane] = static_cast<uint8_t>(e.byte);
+    }
+    if constexpr (kCodes == Codes::kWriteBits) codes[span.first / 8] = bits;
+    if constexpr (kCodes == Codes::kWriteBytes) {
+      codes_are_packed ? bytes.store(codes, span.first) : bytes.scatter(codes, span.count, span);
+    }
+  }
+};
 
 // Aligned arrays of one dtype. Threads past the last whole pack take the tail.
 template <class StepT, class T>
 struct DenseThread {
-  using S = Wide<T>;
   static constexpr int kTailLanes = kLeastLanes<StepT>;
-  static constexpr int kLanes = kPackLanes<T> > kTailLanes ? kPackLanes<T> : kTailLanes;
+  static constexpr int kLanes = std::max(kPackLanes<T>, kTailLanes);
 
   const void* inputs[StepT::kInputs];
   void* outputs[StepT::kOutputs];
   uint8_t* codes;
   int64_t numel;
-  Constants<S> constants;
+  Constants<Wide<T>> constants;
 
-  explicit DenseThread(const ElementwiseJob& job) : codes(job.codes), numel(job.numel), constants(job.constants<S>()) {
+  explicit DenseThread(const ElementwiseJob& job)
+      : codes(job.codes), numel(job.numel), constants(job.constants<Wide<T>>()) {
     for (int k = 0; k < StepT::kInputs; ++k) inputs[k] = job.inputs[k].data;
     for (int k = 0; k < StepT::kOutputs; ++k) outputs[k] = job.outputs[k].data;
   }
@@ -56,103 +73,58 @@ struct DenseThread {
 
   FR_INLINE void operator()(int64_t thread) const {
     const int64_t packs = numel / kLanes;
-    if (thread < packs) {
-      const int64_t first = thread * kLanes;
-      Packs access;
-      FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) access.in[k] = Pack<T, kLanes>::load(inputs[k], first);
-      compute_lanes<StepT, S, kLanes>(constants, codes, first, kLanes, access);
-      FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) {
-        if (outputs[k]) access.out[k].store(outputs[k], first);
-      }
-      return;
-    }
+    if (thread < packs) return run<kLanes, true>({thread * kLanes, kLanes});
     const int64_t first = packs * kLanes + (thread - packs) * kTailLanes;
-    if (first >= numel) return;
-    Singles access{*this, first};
-    compute_lanes<StepT, S, kTailLanes>(constants, codes, first, numel - first, access);
+    if (first < numel) run<kTailLanes, false>(Span::within(numel, first, kTailLanes));
   }
 
-  struct Packs {
-    Pack<T, kLanes> in[StepT::kInputs], out[StepT::kOutputs];
-
-    FR_INLINE void read(int lane, S* values) const {
-      FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) values[k] = in[k].lane[lane];
+  template <int kWidth, bool kPacked>
+  FR_INLINE void run(Span span) const {
+    using Values = Pack<T, kWidth>;
+    Lanes<StepT, T, kWidth> lanes(span, codes, kPacked);
+    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) {
+      lanes.in[k] = kPacked ? Values::load(inputs[k], span.first) : Values::gather(inputs[k], span.count, span);
     }
-    FR_INLINE void write(int lane, const S* values) {
-      FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) out[k].lane[lane] = values[k];
+    lanes.compute(constants);
+    FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) {
+      if (!outputs[k]) continue;
+      kPacked ? lanes.out[k].store(outputs[k], span.first) : lanes.out[k].scatter(outputs[k], span.count, span);
     }
-  };
-
-  struct Singles {
-    const DenseThread& job;
-    int64_t first;
-
-    FR_INLINE void read(int lane, S* values) const {
-      FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) {
-        values[k] = Pack<T, 1>::load(job.inputs[k], first + lane).lane[0];
-      }
-    }
-    FR_INLINE void write(int lane, const S* values) const {
-      FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) {
-        if (job.outputs[k]) static_cast<T*>(job.outputs[k])[first + lane] = values[k];
-      }
-    }
-  };
+  }
 };
 
-// Any strides, alignment and mix of dtypes.
+// Any strides, alignment and mix of dtypes. Each operand that is an aligned array still moves in packs.
 template <class StepT, class S>
 struct StridedThread {
-  static constexpr int kLanes = kLeastLanes<StepT>;
-  static constexpr int kOperands = StepT::kInputs + StepT::kOutputs;
+  static constexpr int kLanes = std::max(kPackLanes<S>, kLeastLanes<StepT>);
+  using Array = StridedArray<S, kLanes>;
 
-  Operand operands[kOperands];
+  Array inputs[StepT::kInputs], outputs[StepT::kOutputs];
+  Divisor sizes[kMaxDims - 1];
   uint8_t* codes;
-  int dims;
-  int64_t numel, sizes[kMaxDims];
+  bool codes_are_aligned;
+  int64_t numel;
   Constants<S> constants;
 
   explicit StridedThread(const ElementwiseJob& job)
-      : codes(job.codes), dims(job.dims), numel(job.numel), constants(job.constants<S>()) {
-    for (int k = 0; k < StepT::kInputs; ++k) operands[k] = job.inputs[k];
-    for (int k = 0; k < StepT::kOutputs; ++k) operands[StepT::kInputs + k] = job.outputs[k];
-    for (int dim = 0; dim < dims; ++dim) sizes[dim] = job.sizes[dim];
+      : codes(job.codes), codes_are_aligned(is_pack_aligned(codes)), numel(job.numel), constants(job.constants<S>()) {
+    for (int k = 0; k < StepT::kInputs; ++k) inputs[k] = Array(job.inputs[k], job);
+    for (int k = 0; k < StepT::kOutputs; ++k) outputs[k] = Array(job.outputs[k], job);
+    for (int dim = 0; dim + 1 < job.dims; ++dim) sizes[dim] = Divisor(job.sizes[dim]);
   }
 
   int64_t threads() const { return ceil_div(numel, kLanes); }
 
   FR_INLINE void operator()(int64_t thread) const {
-    const int64_t first = thread * kLanes;
-    if (first >= numel) return;
-    Cursor cursor{*this, first, {}};
-    compute_lanes<StepT, S, kLanes>(constants, codes, first, numel - first < kLanes ? numel - first : kLanes, cursor);
+    if (thread * kLanes >= numel) return;
+    const Span span = Span::within(numel, thread * kLanes, kLanes);
+    Lanes<StepT, S, kLanes> lanes(span, codes, codes_are_aligned && span.count == kLanes);
+    typename Array::Bits bits[StepT::kInputs];
+    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) bits[k] = inputs[k].load(span, sizes);
+    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) lanes.in[k] = inputs[k].widen(bits[k]);
+    lanes.compute(constants);
+    FR_UNROLL for (int k = 0; k < StepT::kOutputs; ++k) outputs[k].store(lanes.out[k], span, sizes);
   }
-
-  struct Cursor {
-    const StridedThread& job;
-    int64_t first, offsets[kOperands];
-
-    FR_INLINE void read(int lane, S* values) {
-      uint64_t index = first + lane;
-      FR_UNROLL for (int k = 0; k < kOperands; ++k) offsets[k] = 0;
-      FR_NO_UNROLL for (int dim = 0; dim < job.dims; ++dim) {
-        const uint64_t outer = dim + 1 < job.dims ? index / job.sizes[dim] : 0;
-        const int64_t position = index - outer * job.sizes[dim];
-        FR_UNROLL for (int k = 0; k < kOperands; ++k) offsets[k] += position * job.operands[k].strides[dim];
-        index = outer;
-      }
-      FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) {
-        const Operand& input = job.operands[k];
-        values[k] = input.data ? read_as<S>(input.data, input.dtype, offsets[k]) : S(-0.0);
-      }
-    }
-    FR_INLINE void write(int, const S* values) const {
-      FR_UNROLL for (int k = StepT::kInputs; k < kOperands; ++k) {
-        const Operand& output = job.operands[k];
-        if (output.data) write_as(output.data, output.dtype, offsets[k], values[k - StepT::kInputs]);
-      }
-    }
-  };
 };
 
 // Calls `launch(body)` once; `body(t)` is the work of thread t, and does nothing from `body.threads()` on.

@@ -1,4 +1,4 @@
-// Adjacent elements that a thread moves in 16-byte accesses.
+// Adjacent elements that a thread moves in accesses of up to 16 bytes.
 #pragma once
 
 #include "../dtype.h"
@@ -18,14 +18,16 @@ template <class T, int kLanes>
 struct alignas(sizeof(T) * kLanes < kPackBytes ? sizeof(T) * kLanes : kPackBytes) Pack {
   T lane[kLanes];
 
-  // An absent array reads as -0.
-  static FR_INLINE Pack load(const void* array, int64_t index) {
+  // What an absent array reads as.
+  static FR_INLINE Pack absent() {
     Pack pack;
-    if (array) {
-      pack.copy_from(*reinterpret_cast<const Pack*>(static_cast<const T*>(array) + index));
-    } else {
-      FR_UNROLL for (int i = 0; i < kLanes; ++i) pack.lane[i] = T(-0.0f);
-    }
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) pack.lane[i] = T(-0.0f);
+    return pack;
+  }
+
+  static FR_INLINE Pack load(const void* array, int64_t index) {
+    Pack pack = absent();
+    if (array) pack.copy_from(*reinterpret_cast<const Pack*>(static_cast<const T*>(array) + index));
     return pack;
   }
 
@@ -33,13 +35,38 @@ struct alignas(sizeof(T) * kLanes < kPackBytes ? sizeof(T) * kLanes : kPackBytes
     reinterpret_cast<Pack*>(static_cast<T*>(array) + index)->copy_from(*this);
   }
 
+  // These two move the first `count` lanes singly, each at `index(lane)`.
+  template <class Index>
+  static FR_INLINE Pack gather(const void* array, int count, Index index) {
+    Pack pack = absent();
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (array && i < count) pack.lane[i] = static_cast<const T*>(array)[index(i)];
+    }
+    return pack;
+  }
+
+  template <class Index>
+  FR_INLINE void scatter(void* array, int count, Index index) const {
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i < count) static_cast<T*>(array)[index(i)] = lane[i];
+    }
+  }
+
+  template <class To>
+  FR_INLINE Pack<To, kLanes> as() const {
+    Pack<To, kLanes> pack;
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) pack.lane[i] = static_cast<Wide<To>>(lane[i]);
+    return pack;
+  }
+
  private:
   // A plain struct copy lets nvcc split the access by field.
   FR_INLINE void copy_from(const Pack& other) {
 #ifdef __CUDA_ARCH__
-    if constexpr (sizeof(Pack) % kPackBytes == 0) {
-      FR_UNROLL for (int i = 0; i < sizeof(Pack) / kPackBytes; ++i) {
-        reinterpret_cast<uint4*>(this)[i] = reinterpret_cast<const uint4*>(&other)[i];
+    if constexpr (sizeof(Pack) >= sizeof(uint2)) {
+      using Word = std::conditional_t<sizeof(Pack) == sizeof(uint2), uint2, uint4>;
+      FR_UNROLL for (int i = 0; i < sizeof(Pack) / sizeof(Word); ++i) {
+        reinterpret_cast<Word*>(this)[i] = reinterpret_cast<const Word*>(&other)[i];
       }
       return;
     }

@@ -1,4 +1,6 @@
-// Compares a backend with plain loops in double. Buffers have their exact size, so a sanitizer sees any stray access.
+// Compares the CPU kernels, or the simulated grid in their place, with plain loops in double. Buffers have their exact
+// size, so a sanitizer sees any stray access.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -9,7 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "backend.h"
+#include "../../csrc/cuda/divisor.h"
+#include "../../csrc/elementwise.h"
+#include "../../csrc/norm.h"
 
 using namespace fused_residual;
 
@@ -53,38 +57,44 @@ void expect_near(const char* what, double actual, double expected, double allowe
   std::exit(1);
 }
 
-enum Layout { kDense, kMisaligned, kInPlace, kNoSecondInput, kStrided, kMixedDtypes, kLayoutCount };
+enum Layout { kDense, kMisaligned, kInPlace, kNoSecondInput, kStrided, kMixedDtypes, kBias, kLayoutCount };
 
 template <class StepT>
 void check_elementwise(ElementwiseJob job, Dtype dtype, Layout layout, int64_t width) {
-  const int64_t rows = layout != kStrided ? 1 : width < 100 ? 19 : 3;  // 19 is enough to transpose in vectors
-  job.numel = rows * width;
-  job.dims = layout == kStrided ? 2 : 1;
+  // 19 rows are enough to transpose in vectors.
+  const int64_t rows = layout == kBias ? 3 : layout != kStrided ? 1 : width < 100 ? 19 : 3;
+  const bool mixed = layout == kMixedDtypes || layout == kBias;
+  job.dims = layout == kBias ? 3 : layout == kStrided ? 2 : 1;
   job.sizes[0] = width;
   job.sizes[1] = rows;
-  job.dtype = layout == kMixedDtypes && dtype != Dtype::kDouble ? Dtype::kFloat : dtype;
+  job.sizes[2] = layout == kBias ? 2 : 1;
+  job.numel = width * rows * job.sizes[2];
+  job.dtype = mixed && dtype != Dtype::kDouble ? Dtype::kFloat : dtype;
 
   std::vector<Array> arrays;
+  const auto offset = [&](const Operand& operand, int64_t i) {
+    return i % width * operand.strides[0] + i / width % rows * operand.strides[1] +
+           i / width / rows * operand.strides[2];
+  };
   const auto place = [&](Operand& operand, int kind) {
     // Transposed, broadcast along rows, or with gaps between the rows.
-    const int64_t strides[][2] = {{rows, 1}, {1, 0}, {1, width + 2}};
-    operand.strides[0] = layout == kStrided ? strides[kind][0] : 1;
-    operand.strides[1] = layout == kStrided ? strides[kind][1] : 0;
-    operand.dtype = layout == kMixedDtypes && kind == 1 ? Dtype::kFloat : dtype;
-    const int64_t span = 1 + (width - 1) * operand.strides[0] + (rows - 1) * operand.strides[1];
-    operand.data = arrays.emplace_back(operand.dtype, span, layout == kMisaligned).data;
+    const int64_t strided[][3] = {{rows, 1}, {1, 0}, {1, width + 2}};
+    const int64_t dense[] = {1, width, width * rows}, bias[] = {0, 1, 0};
+    const int64_t* strides = layout == kStrided ? strided[kind] : layout == kBias && kind == 1 ? bias : dense;
+    std::copy_n(strides, job.dims, operand.strides);
+    operand.dtype = mixed && kind == 1 ? Dtype::kFloat : dtype;
+    operand.data = arrays.emplace_back(operand.dtype, 1 + offset(operand, job.numel - 1), layout == kMisaligned).data;
   };
   const auto at = [&](const Operand& operand, int64_t i) {
-    if (!operand.data) return -0.0;
-    return read_as<double>(operand.data, operand.dtype,
-                           i % width * operand.strides[0] + i / width * operand.strides[1]);
+    return operand.data ? read_as<double>(operand.data, operand.dtype, offset(operand, i)) : -0.0;
   };
   for (int k = 0; k < (layout == kNoSecondInput ? 1 : StepT::kInputs); ++k) place(job.inputs[k], k % 3);
   for (int k = 0; k < (layout == kNoSecondInput ? 1 : StepT::kOutputs); ++k) place(job.outputs[k], 2);
   if (layout == kInPlace) job.outputs[0] = job.inputs[0];
-  std::vector<uint8_t> codes(code_bytes(StepT::kCodes, job.numel));
-  for (uint8_t& code : codes) code = generator() % kNanCode;
-  if (StepT::kCodes != Codes::kNone) job.codes = codes.data();
+  std::vector<uint8_t> code_memory(code_bytes(StepT::kCodes, job.numel) + (layout == kMisaligned));
+  for (uint8_t& code : code_memory) code = generator() % kNanCode;
+  uint8_t* const codes = code_memory.data() + (layout == kMisaligned);
+  if (StepT::kCodes != Codes::kNone) job.codes = codes;
 
   std::vector<Element<double>> expected(job.numel);
   for (int64_t i = 0; i < job.numel; ++i) {
@@ -94,7 +104,7 @@ void check_elementwise(ElementwiseJob job, Dtype dtype, Layout layout, int64_t w
     if (StepT::kCodes == Codes::kReadBytes) e.byte = codes[i];
     StepT::apply(e, job.constants<double>());
   }
-  run_backend(job);
+  cpu::run(job);
   for (int64_t i = 0; i < job.numel; ++i) {
     // The higher orders add up products of their inputs, whose rounding errors are relative to those products.
     double allowed = tolerance(dtype);
@@ -150,12 +160,12 @@ void check_norm(const Activation& activation, Dtype dtype, NormShape shape, bool
   job.bias = bias.data;
   job.running_mean = running_mean.data;
   job.running_var = running_var.data;
-  run_backend(job, Direction::kForward);
+  cpu::run(job, Direction::kForward);
   job.other = grad.data;
   job.out = grad_x.data;
   job.grad_weight = grad_weight.data;
   job.grad_bias = grad_bias.data;
-  run_backend(job, Direction::kBackward);
+  cpu::run(job, Direction::kBackward);
 
   for (int64_t c = 0; c < channels; ++c) {
     const auto index = [&, channels = channels, inner = inner](int64_t i) {
@@ -192,8 +202,8 @@ void check_norm(const Activation& activation, Dtype dtype, NormShape shape, bool
 }
 
 void check_norm(const Activation& activation, Dtype dtype) {
-  std::vector<NormShape> shapes{{5, 1, 1},  {301, 3, 1}, {70, 40, 1},   {9, 32, 1, 1},
-                                {3, 5, 49}, {11, 3, 4},  {4, 2, 72, 1}, {19, 3, 72}};
+  std::vector<NormShape> shapes{{5, 1, 1},  {301, 3, 1},   {70, 40, 1}, {9, 32, 1, 1}, {3, 5, 49},
+                                {11, 3, 4}, {4, 2, 72, 1}, {19, 3, 72}, {17, 8, 9}};
   if (is<Tanh>(activation))
     shapes.insert(shapes.end(), {{2, 2, 8200}, {9000, 8, 1}, {170, 18, 49}, {37, 64, 1}, {6, 4, 96}, {1, 2, 16448}});
   for (const NormShape& shape : shapes) {
@@ -217,9 +227,24 @@ void check_far_offsets() {
   ElementwiseJob job{Step::kForward, {}, {}, Dtype::kHalf, 1, 2, {2}};
   job.inputs[0] = {x.data, Dtype::kHalf, {0}};
   job.outputs[0] = {far, Dtype::kHalf, {kFar}};
-  run_backend(job);
+  cpu::run(job);
   expect_near("output", read_as<double>(far, Dtype::kHalf, kFar), std::tanh(x[0]), tolerance(Dtype::kHalf));
   std::free(far);
+}
+
+// No tensor here is large enough to reach the upper bits.
+void check_divisor() {
+  current_case = "divisor";
+  std::mt19937_64 random(0);
+  for (int bits = 0; bits < 63; ++bits) {
+    const uint64_t power = uint64_t{1} << bits;
+    for (const uint64_t divisor : {power, power + 1, 2 * power - 1, power + random() % power}) {
+      const uint64_t last = INT64_MAX / divisor * divisor;
+      for (const uint64_t dividend : {divisor - 1, divisor, last - 1, last, uint64_t{INT64_MAX}, random() >> 1}) {
+        expect_near("difference", cuda::Divisor(divisor).into(dividend) - dividend / divisor, 0, 0);
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -232,5 +257,6 @@ int main() {
     }
   }
   check_far_offsets();
+  check_divisor();
   std::printf("%lld values agree\n", static_cast<long long>(comparisons));
 }

@@ -1,9 +1,9 @@
-// Runs every thread of the grid that CUDA would launch, the idle ones of the last block too.
+// Stands in for the CPU kernels: runs every thread of the grid that CUDA would launch, the idle ones too.
 #include <memory>
 
+#include "../../csrc/cpu/kernels.h"
 #include "../../csrc/cuda/elementwise.h"
 #include "../../csrc/cuda/norm.h"
-#include "backend.h"
 
 using namespace fused_residual;
 
@@ -31,8 +31,14 @@ struct HostLauncher {
 
 }  // namespace
 
-void run_backend(const ElementwiseJob& job) {
+void cpu::run(const ElementwiseJob& job) {
   cuda::plan(job, [](const auto& body) { HostLauncher().threads(body); });
 }
 
-void run_backend(const NormJob& job, Direction direction) { cuda::plan(job, direction, HostLauncher()); }
+void cpu::run(const NormJob& job, Direction direction) { cuda::plan(job, direction, HostLauncher()); }
+
+// Shows in build_info() that this file won at link time.
+const cpu::Kernels& cpu::kernels() {
+  static const Kernels kNone{"simulated_grid"};
+  return kNone;
+}

@@ -13,7 +13,7 @@ import torch
 HERE = Path(__file__).parent
 CPU = HERE.parents[1] / "csrc" / "cpu"
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-CPU_SOURCES = [HERE / "cpu_backend.cpp", CPU / "elementwise.cpp", CPU / "norm.cpp"]
+CPU_SOURCES = [HERE / "cpu_runtime.cpp", CPU / "elementwise.cpp", CPU / "norm.cpp"]
 
 pytestmark = pytest.mark.native
 

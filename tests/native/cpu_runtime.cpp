@@ -1,6 +1,5 @@
 // Stands in for csrc/cpu/runtime.cpp, so that the kernels of instruction set CHECKED_ISA run without libtorch.
 #include "../../csrc/cpu/kernels.h"
-#include "backend.h"
 
 namespace fused_residual::cpu {
 
@@ -17,8 +16,3 @@ void parallel_for(int64_t count, int64_t, c10::function_ref<void(int64_t, int64_
 }
 
 }  // namespace fused_residual::cpu
-
-using namespace fused_residual;
-
-void run_backend(const ElementwiseJob& job) { cpu::run(job); }
-void run_backend(const NormJob& job, Direction direction) { cpu::run(job, direction); }
