@@ -81,15 +81,16 @@ auto visit_norm_step(NormStep step, const Activation& activation, Visitor visito
   });
 }
 
-// The sums of a summing step over some of a channel's elements.
+// The sums of a summing step over some of a channel's elements. The alignment lets a GPU move them in one access.
 template <class S>
-struct Partial {
+struct alignas(16) Partial {
   S count, shift, first, second;
 
   // The same sums about another shift. Gradient sums have shift 0 throughout, and come back as they are.
-  FR_INLINE Pair<double> about(double pivot) const {
-    const double distance = shift - pivot;
-    return {first + count * distance, second + distance * (2.0 * first + count * distance)};
+  template <class Sum>
+  FR_INLINE Pair<Sum> about(Sum pivot) const {
+    const Sum distance = shift - pivot;
+    return {first + count * distance, second + distance * (Sum(2) * first + count * distance)};
   }
 };
 

@@ -169,11 +169,12 @@ def test_without_a_residual(device):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("shape", [(16, 5, 56, 56), (300, 8, 7, 7)], ids=str)
 @pytest.mark.parametrize("outlier", [0, 300])
-def test_statistics_at_a_large_mean(device, memory_format, outlier):
-    x = (torch.randn(16, 5, 56, 56, device=device) + 1e4).contiguous(memory_format=memory_format)
+def test_statistics_at_a_large_mean(device, memory_format, shape, outlier):
+    x = (torch.randn(shape, device=device) + 1e4).contiguous(memory_format=memory_format)
     x[0, :, 0, 0] += outlier
-    norm = nn.BatchNorm2d(5, momentum=1.0).to(device)
+    norm = nn.BatchNorm2d(shape[1], momentum=1.0).to(device)
     out = fr.norm_act_residual(x, None, norm, nn.LeakyReLU(1.0))
     variance, mean = torch.var_mean(x.double(), (0, 2, 3))
     assert_close(norm.running_mean, mean.float(), rtol=1e-7, atol=0)

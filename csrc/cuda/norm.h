@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "../norm.h"
+#include "divisor.h"
 #include "pack.h"
 
 namespace fused_residual::cuda {
@@ -15,23 +16,45 @@ namespace fused_residual::cuda {
 inline constexpr int64_t kSummingThreads = 1 << 17, kMappingThreads = 1 << 20;
 inline constexpr int64_t kFewestSummedPacks = 16, kFewestMappedPacks = 4;
 
-// The threads of a group share its packs: a group is a channel, or with inner == 1 one pack of channels.
+// The threads of a group share its packs. By plane, a group is a channel. By column, it is one pack's place in every
+// sample, and each lane may have a channel of its own.
 struct NormGrid {
   int lanes;
   bool by_column;
-  int64_t groups, packs_per_group, threads_per_group;
+  int64_t groups, threads_per_group;
+  int64_t run;  // how many of a group's packs are adjacent
+  // Dividing is slow on a GPU, so a thread is given what it can be.
+  int64_t fewest_packs, threads_with_more, position_step, index_step;
+  Divisor by_neighbours, by_run, by_inner;
 
-  NormGrid(const NormJob& job, bool sums) : by_column(job.inner == 1) {
-    lanes = kPackBytes / size_of(job.dtype);
+  NormGrid(const NormJob& job, bool sums) {
+    const int64_t sample = job.channels * job.inner, wanted_packs = sums ? kFewestSummedPacks : kFewestMappedPacks;
     const bool aligned = is_pack_aligned(job.x) && is_pack_aligned(job.other) && is_pack_aligned(job.out);
-    if (!aligned || (by_column ? job.channels : job.inner) % lanes != 0) lanes = 1;
-    groups = by_column ? job.channels / lanes : job.channels;
-    packs_per_group = by_column ? job.outer : job.outer * job.inner / lanes;
-    const int64_t wanted = ceil_div(packs_per_group, sums ? kFewestSummedPacks : kFewestMappedPacks);
-    threads_per_group = std::min(wanted, ceil_div(sums ? kSummingThreads : kMappingThreads, groups));
+    lanes = aligned ? kPackBytes / size_of(job.dtype) : 1;
+    // Packs do not divide a plane of 7x7, but they usually divide the sample.
+    by_column = job.inner == 1 || (job.inner % lanes != 0 && sample % lanes == 0 && job.outer >= wanted_packs);
+    if ((by_column ? sample : job.inner) % lanes != 0) lanes = 1;
+    groups = by_column ? sample / lanes : job.channels;
+    run = by_column ? 1 : job.inner / lanes;
+
+    const int64_t packs = job.outer * run;
+    threads_per_group =
+        std::min(ceil_div(packs, wanted_packs), ceil_div(sums ? kSummingThreads : kMappingThreads, groups));
     // Whole warps on one plane read whole cache lines.
-    if (!by_column) threads_per_group = std::min(ceil_div(threads_per_group, 32) * 32, packs_per_group);
+    if (!by_column) threads_per_group = std::min(ceil_div(threads_per_group, 32) * 32, packs);
+
+    fewest_packs = packs / threads_per_group;
+    threads_with_more = packs % threads_per_group;
+    position_step = threads_per_group % run;
+    index_step = threads_per_group / run * sample + position_step * lanes;
+    by_neighbours = Divisor(neighbours());
+    by_run = Divisor(run);
+    by_inner = Divisor(job.inner);
   }
+
+  // This many threads in a row touch neighbouring memory.
+  FR_INLINE int64_t neighbours() const { return by_column ? groups : threads_per_group; }
+  int64_t partials_per_channel(const NormJob& job) const { return threads_per_group * (by_column ? job.inner : 1); }
 };
 
 template <class StepT, class T, int kLanes>
@@ -42,23 +65,20 @@ struct NormThread {
 
   NormJob job;
   NormGrid grid;
-  Partial<S>* partials;  // [channel][thread of its group]
+  Partial<S>* partials;  // [column, or channel][thread of its group]
 
   FR_INLINE int64_t threads() const { return grid.groups * grid.threads_per_group; }
 
   FR_INLINE void operator()(int64_t thread) const {
     if (thread >= threads()) return;
-    // Neighbouring threads touch neighbouring memory.
-    const int64_t slot = grid.by_column ? thread / grid.groups : thread % grid.threads_per_group;
-    const int64_t channel = grid.by_column ? thread % grid.groups * kLanes : thread / grid.threads_per_group;
-    const int channel_step = grid.by_column ? 1 : 0;
+    const int64_t far = grid.by_neighbours.into(thread), near = thread - far * grid.neighbours();
+    const int64_t group = grid.by_column ? near : far, slot = grid.by_column ? far : near;
+    const int64_t column = group * (grid.by_column ? kLanes : job.inner);
 
-    // Walks the group's packs without dividing: `position` counts within a run of adjacent packs.
-    const int64_t run = grid.by_column ? 1 : job.inner / kLanes, sample = job.channels * job.inner;
-    const int64_t position_step = grid.threads_per_group % run;
-    const int64_t index_step = grid.threads_per_group / run * sample + position_step * kLanes;
-    int64_t position = slot % run;
-    int64_t index = slot / run * sample + channel * job.inner + position * kLanes;
+    // `position` counts within a run of adjacent packs.
+    const int64_t sample = job.channels * job.inner, first_sample = grid.by_run.into(slot);
+    int64_t position = slot - first_sample * grid.run;
+    int64_t index = first_sample * sample + column + position * kLanes;
 
     S coefficients[kLanes][StepT::kCoefficients];
     if constexpr (kMoments) {
@@ -67,27 +87,26 @@ struct NormThread {
           select(grid.by_column, S(first.lane[i]), S(first.lane[0]));
     } else {
       FR_UNROLL for (int i = 0; i < kLanes; ++i) {
-        FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) {
-          coefficients[i][k] = job.coefficient<S>(k, channel + i * channel_step);
-        }
+        const int64_t channel = grid.by_inner.into(column + i);
+        FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) coefficients[i][k] = job.coefficient<S>(k, channel);
       }
     }
 
     const S parameter = job.activation.parameter;
-    const int64_t packs = ceil_div(grid.packs_per_group - slot, grid.threads_per_group);
+    const int64_t packs = grid.fewest_packs + (slot < grid.threads_with_more);
     Pair<S> sums[kLanes] = {};
     Lanes next_x = Lanes::load(job.x, index), next_other = Lanes::load(job.other, index);
-    FR_NO_UNROLL for (int64_t left = packs; left > 0; --left) {
+    FR_NO_UNROLL for (int64_t done = 1; done <= packs; ++done) {
       const Lanes x = next_x, other = next_other;
       const int64_t here = index;
-      index += index_step;
-      position += position_step;
-      if (position >= run) {
-        position -= run;
-        index += sample - run * kLanes;
+      index += grid.index_step;
+      position += grid.position_step;
+      if (position >= grid.run) {
+        position -= grid.run;
+        index += sample - grid.run * kLanes;
       }
       // The next loads are under way while this pack is computed.
-      if (left > 1) {
+      if (done < packs) {
         next_x = Lanes::load(job.x, index);
         next_other = Lanes::load(job.other, index);
       }
@@ -101,10 +120,13 @@ struct NormThread {
         }
       }
       if constexpr (!StepT::kSums) out.store(job.out, here);
+      if constexpr (kMoments) {
+        if ((done & (done - 1)) == 0) recentre(S(done), sums, coefficients);
+      }
     }
 
     if constexpr (StepT::kSums) {
-      Partial<S>* partial = partials + channel * grid.threads_per_group + slot;
+      Partial<S>* partial = partials + (grid.by_column ? column : group) * grid.threads_per_group + slot;
       if (!grid.by_column) {
         FR_UNROLL for (int i = 1; i < kLanes; ++i) sums[0] = sums[0] + sums[i];
       }
@@ -113,6 +135,19 @@ struct NormThread {
         partial[i * grid.threads_per_group] = {S(grid.by_column ? packs : packs * kLanes),
                                                kMoments ? coefficients[i][kMean] : S(0), sums[i].first, sums[i].second};
       }
+    }
+  }
+
+  // The first shift is one element, which may be an outlier. Each time the sums have doubled in length, it moves to
+  // their mean. The lanes of a plane share theirs.
+  FR_INLINE void recentre(S count, Pair<S>* sums, S (*coefficients)[StepT::kCoefficients]) const {
+    S over_lanes = 0;
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) over_lanes += sums[i].first;
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+      S& shift = coefficients[i][kMean];
+      const S mean = shift + divide(select(grid.by_column, sums[i].first, over_lanes / kLanes), count);
+      sums[i] = Partial<S>{count, shift, sums[i].first, sums[i].second}.about(mean);
+      shift = mean;
     }
   }
 };
@@ -163,10 +198,11 @@ struct NormPasses {
 
   void sum(NormStep step) {
     const NormGrid grid(job, true);
-    const auto scratch = launcher.allocate(job.channels * grid.threads_per_group * sizeof(Partial<S>));
+    const int64_t per_channel = grid.partials_per_channel(job);
+    const auto scratch = launcher.allocate(job.channels * per_channel * sizeof(Partial<S>));
     auto* partials = reinterpret_cast<Partial<S>*>(scratch.get());
     launch(step, grid, partials);
-    launcher.channels(ChannelTotal<S>{job, step, partials, grid.threads_per_group});
+    launcher.channels(ChannelTotal<S>{job, step, partials, per_channel});
   }
 
   void launch(NormStep which, const NormGrid& grid, Partial<S>* partials) {
