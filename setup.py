@@ -40,6 +40,8 @@ INSTRUCTION_SETS = {f"csrc/cpu/{name}.cpp": flags for name, flags in toolchain.i
 # GCC warns of uninitialised values inside its own and torch's headers.
 CXX_FLAGS = [*toolchain.KERNEL_FLAGS, "-g0", "-fopenmp", "-fvisibility=hidden", "-Wno-maybe-uninitialized"]
 CXX_FLAGS += os.environ.get("FUSED_RESIDUAL_FLAGS", "").split()
+# As in KERNEL_FLAGS, the compiler contracts nothing, so every strategy and layout gives the same bits.
+NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--threads=0"]
 
 
 class Build(cpp_extension.BuildExtension):
@@ -83,7 +85,7 @@ extension = make_extension(
     "fused_residual._C",
     sources("*.cpp") + (sources("*.cu") if CUDA_ARCHITECTURES else []),
     define_macros=[("AT_PER_OPERATOR_HEADERS", None)] + [("FR_WITH_CUDA", None)] * bool(CUDA_ARCHITECTURES),
-    extra_compile_args={"cxx": CXX_FLAGS, "nvcc": ["-std=c++20", "-O3", "--threads=0"]},
+    extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
     extra_link_args=CXX_FLAGS,
 )
 

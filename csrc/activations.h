@@ -126,6 +126,9 @@ struct Elu : Smooth<Elu> {
   }
   template <class V>
   static FR_INLINE V slope(V x, V alpha) {
+#ifdef __CUDA_ARCH__
+    if (x != x) return 1;  // as stock's does on a GPU; on a CPU it is NaN
+#endif
     return select(V(0) < x, V(1), alpha * exp_nonpositive(at_most(x, V(0))));
   }
   template <class V>
