@@ -9,8 +9,10 @@ NEWEST_TORCH := torch==2.16.0
 BIN := $(abspath $(VENV))/bin
 CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 GPU_TESTS := tests/test_layouts.py tests/test_norm.py tests/test_compact.py
+OPERATION_TESTS := $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact derivatives in_place layouts \
+  norm odd_operands patching resources torch_features))
 
-.PHONY: bench bench-full test test-slow lint build cuda-check test-versions test-sanitized gpu-check clean
+.PHONY: bench bench-full test test-slow lint build cuda-check test-versions test-sanitized test-simulated gpu-check clean
 
 bench: build
 	$(BIN)/python -m pytest benchmarks
@@ -71,8 +73,20 @@ test-sanitized: $(VENV)/.ready
 	  $(call build-aside,python,build/sanitized)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath build/sanitized/lib) $(BIN)/python -m pytest --capture=sys \
-	  -k 'not no_leak' $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact compiled_kernels \
-	  derivatives in_place interface layouts norm odd_operands patching resources torch_features)) $(PYTEST_FLAGS)
+	  -k 'not no_leak' $(OPERATION_TESTS) tests/test_compiled_kernels.py tests/test_interface.py $(PYTEST_FLAGS)
+
+# Links the checkout's objects again, behind a file that runs the CUDA thread bodies in place of the CPU kernels.
+test-simulated: GRID := build/simulated/simulated_grid.o
+test-simulated: SIMULATED := PYTHONPATH=$(abspath build/simulated/lib) $(BIN)/python
+test-simulated: build
+	mkdir -p $(dir $(GRID))
+	$(CXX) -std=c++20 -O1 -ffp-contract=off -fPIC -c tests/native/simulated_grid.cpp -o $(GRID) \
+	  -I"$$($(BIN)/python -c 'import torch; print(torch.__path__[0])')/include"
+	PATH="$(BIN):$$PATH" LDFLAGS='$(GRID) -Wl,--allow-multiple-definition' \
+	  $(call build-aside,python,build/simulated) --build-temp build/temp.inplace --force
+	$(SIMULATED) -m fused_residual info | grep simulated_grid
+	$(SIMULATED) -m pytest -m 'not slow and not cuda' $(OPERATION_TESTS) \
+	  tests/test_opinfo.py tests/test_training.py $(PYTEST_FLAGS)
 
 # Offline, with the torch, pytest and pandas that $(PYTHON) already has.
 gpu-check: export PYTHONPATH := $(abspath build/gpu/lib):$(PYTHONPATH)
