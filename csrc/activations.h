@@ -5,7 +5,7 @@
 #include <tuple>
 #include <utility>
 
-#include "scalar_math.h"
+#include "polynomial.h"
 
 namespace fused_residual {
 
@@ -157,6 +157,15 @@ struct Gelu : Smooth<Gelu> {
   static constexpr double kPeakDensity = 0.3989422804014327;  // 1 / sqrt(2 pi)
   static SlopeRange slope_range(double) { return {-0.13, 1.13}; }
 
+  // Not from erfc, which takes a GPU twice the instructions and shares no exp with the slope.
+  template <class V>
+  static FR_INLINE V normal_cdf(V x) {
+    using Fits = Polynomials<typename ScalarOf<V>::type>;
+    const V minus_a = at_least(minus_abs(x), V(-40));  // the tail is 0 from here, and the polynomials must stay finite
+    const V ratio = divide(polynomial<Fits::kTailAbove, -1>(minus_a), polynomial<Fits::kTailBelow, -1>(minus_a));
+    const V tail = ratio * exp_nonpositive(x * x * V(-0.5));
+    return select(x < V(0), tail, V(1) - tail);
+  }
   template <class V>
   static FR_INLINE V value(V x, V) {
     return x * normal_cdf(x);

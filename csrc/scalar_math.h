@@ -10,6 +10,13 @@ namespace fused_residual {
 template <class S>
 using IfScalar = std::enable_if_t<std::is_floating_point_v<S>, S>;
 
+// The type of a vector's lanes, or of a scalar.
+template <class V>
+struct ScalarOf : std::type_identity<V> {};
+template <class V>
+  requires requires { typename V::Scalar; }
+struct ScalarOf<V> : std::type_identity<typename V::Scalar> {};
+
 template <class S>
 FR_INLINE IfScalar<S> select(bool condition, S yes, S no) {
   return condition ? yes : no;
@@ -63,11 +70,6 @@ FR_INLINE IfScalar<S> expm1_nonpositive(S x) {
 template <class S>
 FR_INLINE IfScalar<S> logistic(S x) {
   return divide(S(1), 1 + ::exp(-x));
-}
-
-template <class S>
-FR_INLINE IfScalar<S> normal_cdf(S x) {
-  return S(0.5) * ::erfc(x * S(-M_SQRT1_2));
 }
 
 }  // namespace fused_residual

@@ -1,4 +1,4 @@
-"""Prints csrc/cpu/polynomials.h: near-minimax coefficients for the CPU maths."""
+"""Prints csrc/coefficients.h: near-minimax polynomials for exp, tanh and the normal distribution."""
 
 import mpmath as mp
 
@@ -49,7 +49,7 @@ def main() -> None:
     print("//   kShortExpm1: the same for |r| <= ln(2) / 16, in float")
     print("//   kTanh:  tanh(r) = r (1 + r^2 P(r^2)) for |r| <= ln(2) / 4")
     print("//   kTailAbove, kTailBelow: Phi(-a) = exp(-a^2 / 2) P(a) / Q(a) for a >= 0, until that underflows")
-    print("#pragma once\n\nnamespace fused_residual::cpu {\n")
+    print("#pragma once\n\nnamespace fused_residual {\n")
     fractions = (mp.mpf(step) / POWER_STEPS for step in range(POWER_STEPS))
     bends = ", ".join(str(int(mp.nint((2**f - 1 - f) * 2**23))) for f in fractions)
     print(f"// 2^f - (1 + f) in units of a float's last place, for f = 0, 1/{POWER_STEPS}, 2/{POWER_STEPS} and so on.")
@@ -65,7 +65,7 @@ def main() -> None:
         declare("kTailAbove", above, scalar)
         declare("kTailBelow", below, scalar)
         print("};")
-    print("\n}  // namespace fused_residual::cpu")
+    print("\n}  // namespace fused_residual")
 
 
 if __name__ == "__main__":

@@ -4,19 +4,10 @@
 #include <bit>
 #include <iterator>
 
+#include "../polynomial.h"
 #include "batch.h"
-#include "polynomials.h"
 
 namespace fused_residual::cpu::FR_ISA {
-
-// At kSign x.
-template <int kSign = 1, IsBatch V, class S, size_t kTerms>
-FR_INLINE V polynomial(const V& x, const S (&coefficients)[kTerms]) {
-  const auto term = [&](size_t i) { return (kTerms - i) % 2 ? coefficients[i] : kSign * coefficients[i]; };
-  V result = term(0);
-  FR_UNROLL for (size_t i = 1; i < kTerms; ++i) result = mul_add(result, x, V(term(i)));
-  return result;
-}
 
 // 2^n, from a number whose lowest bits are n kSteps with the exponent's bias.
 template <int kSteps, class S, int kParts>
@@ -71,9 +62,9 @@ FR_INLINE V exp_of_rest(const V& rest) {
     return mul_add(mul_add(series, rest, V(kSign)), rest, V(1));
   };
   if constexpr (kExpSteps<S> > 1) {
-    return finish(polynomial<kSign>(rest, Polynomials<S>::kShortExpm1));
+    return finish(polynomial<Polynomials<S>::kShortExpm1, kSign>(rest));
   } else {
-    return finish(polynomial<kSign>(rest, Polynomials<S>::kExpm1));
+    return finish(polynomial<Polynomials<S>::kExpm1, kSign>(rest));
   }
 }
 
@@ -94,7 +85,7 @@ FR_INLINE V logistic(const V& x) {
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V expm1_nonpositive(const V& x) {
   const Reduced<V, 1> r(at_least(x, kExpUnderflow<S>));
-  const V ratio = mul_add(polynomial(r.rest, Polynomials<S>::kExpm1), r.rest, V(1));
+  const V ratio = mul_add(polynomial<Polynomials<S>::kExpm1>(r.rest), r.rest, V(1));
   return mul_add(r.power, ratio * r.rest, -(V(1) - r.power));
 }
 
@@ -104,7 +95,7 @@ FR_INLINE V hyperbolic_tangent(const V& x) {
   constexpr S kSaturated = 20;
   const Reduced<V, 2> r(at_most(at_least(x, -kSaturated), kSaturated));
   const V square = r.rest * r.rest;
-  const V small = r.rest * mul_add(polynomial(square, Polynomials<S>::kTanh), square, V(1));
+  const V small = r.rest * mul_add(polynomial<Polynomials<S>::kTanh>(square), square, V(1));
   const V above = r.power + 1, below = -(V(1) - r.power);
   return divide(mul_add(above, small, below), mul_add(below, small, above));
 }
@@ -112,16 +103,6 @@ FR_INLINE V hyperbolic_tangent(const V& x) {
 template <IsBatch V, class S = V::Scalar>
 FR_INLINE V minus_abs(const V& x) {
   return bitwise_or(x, S(-0.0));
-}
-
-template <IsBatch V, class S = V::Scalar>
-FR_INLINE V normal_cdf(const V& x) {
-  constexpr S kVanished = 40;  // the tail is 0 from here, and the polynomials must stay finite
-  const V minus_a = at_least(minus_abs(x), -kVanished);
-  const V ratio =
-      divide(polynomial<-1>(minus_a, Polynomials<S>::kTailAbove), polynomial<-1>(minus_a, Polynomials<S>::kTailBelow));
-  const V tail = ratio * exp_nonpositive(x * x * V(-0.5));
-  return select(x < V(0), tail, V(1) - tail);
 }
 
 }  // namespace fused_residual::cpu::FR_ISA

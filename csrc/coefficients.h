@@ -5,7 +5,7 @@
 //   kTailAbove, kTailBelow: Phi(-a) = exp(-a^2 / 2) P(a) / Q(a) for a >= 0, until that underflows
 #pragma once
 
-namespace fused_residual::cpu {
+namespace fused_residual {
 
 // 2^f - (1 + f) in units of a float's last place, for f = 0, 1/16, 2/16 and so on.
 inline constexpr int kPowerBends[] = {0,       -152893, -289342, -408621, -509968, -592590, -655657, -698305,
@@ -43,4 +43,4 @@ struct Polynomials<double> {
                                           6.35470722725544765e+04};
 };
 
-}  // namespace fused_residual::cpu
+}  // namespace fused_residual
