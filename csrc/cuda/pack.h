@@ -13,6 +13,18 @@ inline constexpr int kPackLanes = kPackBytes / sizeof(T);
 
 inline bool is_pack_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0; }
 
+// The elements of a job, in its order, from `first` on. Only the last thread has fewer than all its lanes.
+struct Span {
+  int64_t first;
+  int count;
+
+  static FR_INLINE Span within(int64_t numel, int64_t first, int lanes) {
+    return {first, numel - first < lanes ? static_cast<int>(numel - first) : lanes};
+  }
+  // The index of a lane.
+  FR_INLINE int64_t operator()(int lane) const { return first + lane; }
+};
+
 // No pointer here is __restrict__, because an output may be an input.
 template <class T, int kLanes>
 struct alignas(sizeof(T) * kLanes < kPackBytes ? sizeof(T) * kLanes : kPackBytes) Pack {

@@ -9,18 +9,6 @@
 
 namespace fused_residual::cuda {
 
-// The elements of a job, in its order, from `first` on. Only the last thread has fewer than all its lanes.
-struct Span {
-  int64_t first;
-  int count;
-
-  static FR_INLINE Span within(int64_t numel, int64_t first, int lanes) {
-    return {first, numel - first < lanes ? static_cast<int>(numel - first) : lanes};
-  }
-  // The index of a lane.
-  FR_INLINE int64_t operator()(int lane) const { return first + lane; }
-};
-
 // Calls `visitor` with the type of `dtype`, which is no wider than S.
 template <class S, class Visitor>
 FR_INLINE void visit_dtype_within(Dtype dtype, Visitor visitor) {
