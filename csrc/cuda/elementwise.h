@@ -13,7 +13,7 @@ inline constexpr int kLeastLanes = StepT::kCodes == Codes::kWriteBits || StepT::
 
 // A span's operands, in registers. All are loaded before any is stored, so the loads wait for memory together.
 template <class StepT, class T, int kLanes>
-struct Lanes {
+struct SpanValues {
   static constexpr Codes kCodes = StepT::kCodes;
   using Bytes = Pack<uint8_t, kLanes>;
 
@@ -24,7 +24,7 @@ struct Lanes {
   Bytes bytes{};
   uint32_t bits = 0;
 
-  FR_INLINE Lanes(Span span, uint8_t* codes, bool codes_are_packed)
+  FR_INLINE SpanValues(Span span, uint8_t* codes, bool codes_are_packed)
       : span(span), codes(codes), codes_are_packed(codes_are_packed) {
     if constexpr (kCodes == Codes::kReadBits) bits = codes[span.first / 8];
     if constexpr (kCodes == Codes::kReadBytes) {
@@ -81,7 +81,7 @@ struct DenseThread {
   template <int kWidth, bool kPacked>
   FR_INLINE void run(Span span) const {
     using Values = Pack<T, kWidth>;
-    Lanes<StepT, T, kWidth> lanes(span, codes, kPacked);
+    SpanValues<StepT, T, kWidth> lanes(span, codes, kPacked);
     FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) {
       lanes.in[k] = kPacked ? Values::load(inputs[k], span.first) : Values::gather(inputs[k], span.count, span);
     }
@@ -118,7 +118,7 @@ struct StridedThread {
   FR_INLINE void operator()(int64_t thread) const {
     if (thread * kLanes >= numel) return;
     const Span span = Span::within(numel, thread * kLanes, kLanes);
-    Lanes<StepT, S, kLanes> lanes(span, codes, codes_are_aligned && span.count == kLanes);
+    SpanValues<StepT, S, kLanes> lanes(span, codes, codes_are_aligned && span.count == kLanes);
     typename Array::Bits bits[StepT::kInputs];
     FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) bits[k] = inputs[k].load(span, sizes);
     FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) lanes.in[k] = inputs[k].widen(bits[k]);
