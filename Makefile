@@ -10,7 +10,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 GPU_TESTS := tests/test_layouts.py tests/test_norm.py tests/test_compact.py
 OPERATION_TESTS := $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact derivatives in_place layouts \
-  norm odd_operands patching resources torch_features))
+  norm odd_operands patching resources saved_tensors torch_features))
 
 .PHONY: bench bench-full test test-slow lint build cuda-check test-versions test-sanitized test-simulated gpu-check clean
 

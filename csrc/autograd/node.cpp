@@ -10,6 +10,32 @@ namespace {
 namespace autograd = torch::autograd;
 namespace compiled = torch::dynamo::autograd;
 
+// A saved-tensor hook, or an assignment to `.data`, can put any tensor in the place of a saved one, and the kernels
+// trust what they are given.
+struct Saved {
+  explicit Saved(const at::Tensor& tensor) : variable(tensor, /*is_output=*/false) {
+    if (!tensor.defined()) return;
+    sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+    type = tensor.scalar_type();
+    device = tensor.device();
+  }
+
+  at::Tensor unpack(const char* owner) const {
+    at::Tensor tensor = variable.unpack();
+    if (!tensor.defined()) return tensor;
+    TORCH_CHECK(tensor.sizes().equals(sizes), owner, " saved a tensor of shape ", at::IntArrayRef(sizes),
+                " and got back one of shape ", tensor.sizes(),
+                ", from a saved-tensor hook or an assignment to .data. To replace x before backward, use "
+                "strategy='save'");
+    return tensor.scalar_type() == type && tensor.device() == device ? tensor : tensor.to(device, type);
+  }
+
+  autograd::SavedVariable variable;
+  at::DimVector sizes;
+  at::ScalarType type = at::kFloat;
+  at::Device device = at::kCPU;
+};
+
 class FusedNode : public autograd::Node {
  public:
   FusedNode(const BackwardFunction& function, Settings settings, autograd::edge_list edges)
@@ -18,8 +44,8 @@ class FusedNode : public autograd::Node {
   std::string name() const override { return function_.name; }
 
   void save(const at::Tensor& tensor, bool watch) {
-    saved_.emplace_back(tensor, /*is_output=*/false);
-    if (watch && saved_.back().has_hooks()) {
+    saved_.emplace_back(tensor);
+    if (watch && saved_.back().variable.has_hooks()) {
       watched_ = autograd::impl::version_counter(tensor);
       watched_version_ = watched_.current_version();
     }
@@ -27,7 +53,7 @@ class FusedNode : public autograd::Node {
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (autograd::SavedVariable& variable : saved_) variable.reset_data();
+    for (Saved& saved : saved_) saved.variable.reset_data();
   }
 
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
@@ -41,15 +67,15 @@ class FusedNode : public autograd::Node {
     args.collect(settings_.gradient_type);
     args.collect(settings_.batch_statistics);
     args.collect(settings_.eps);
-    for (const autograd::SavedVariable& variable : saved_) args.collect(variable, /*is_output=*/false);
+    for (const Saved& saved : saved_) args.collect(saved.variable, /*is_output=*/false);
   }
 
   // Compiled autograd traces the function later, on fake tensors, where it takes its ATen form.
   Tensors apply_with_saved(const Tensors& grads, compiled::SwapSavedVariables& swap) override {
-    for (autograd::SavedVariable& variable : saved_) swap.before(variable);
+    for (Saved& saved : saved_) swap.before(saved.variable);
     std::vector<c10::IValue> arguments;
-    for (const autograd::SavedVariable& variable : saved_) {
-      const at::Tensor tensor = variable.unpack();
+    for (const Saved& saved : saved_) {
+      const at::Tensor tensor = saved.variable.unpack();
       arguments.push_back(tensor.defined() ? c10::IValue(tensor) : c10::IValue());
     }
     const auto functional = [function = function_, settings = settings_, wanted = wanted_edges()](
@@ -66,7 +92,7 @@ class FusedNode : public autograd::Node {
         compiled::get_input_metadata(next_edges()));
     Tensors result =
         compiler->call_function(swap.get_py_compiler(), "apply_functional", bound, grads, arguments, metadata);
-    for (autograd::SavedVariable& variable : saved_) swap.after(variable);
+    for (Saved& saved : saved_) swap.after(saved.variable);
     return result;
   }
 
@@ -74,10 +100,11 @@ class FusedNode : public autograd::Node {
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
     Context context{settings_, grads, {}, wanted_edges(), false, this};
-    for (const autograd::SavedVariable& variable : saved_) context.saved.push_back(variable.unpack());
+    for (const Saved& saved : saved_) context.saved.push_back(saved.unpack(function_.name));
     check_watched();
-    if (settings_.keep == Keep::kCopy && !autograd::get_current_graph_task_keep_graph() && !saved_[0].has_hooks()) {
-      saved_[0].reset_data();
+    if (settings_.keep == Keep::kCopy && !autograd::get_current_graph_task_keep_graph() &&
+        !saved_[0].variable.has_hooks()) {
+      saved_[0].variable.reset_data();
       const at::Tensor& copy = context.saved[0];
       context.may_overwrite_copy = copy.use_count() == 1 && copy.storage().use_count() == 1;
     }
@@ -102,7 +129,7 @@ class FusedNode : public autograd::Node {
 
   const BackwardFunction function_;
   const Settings settings_;
-  c10::SmallVector<autograd::SavedVariable, 1> saved_;
+  c10::SmallVector<Saved, 1> saved_;
   c10::VariableVersion watched_{c10::VariableVersion::DISABLED};
   uint32_t watched_version_ = 0;
 };

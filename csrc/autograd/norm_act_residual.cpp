@@ -13,7 +13,7 @@ constexpr int kBiasEdge = 2, kResidualEdge = 3;
 // Runs the norm again, in a form that can be differentiated and traced.
 std::array<at::Tensor, 3> with_aten(const Context& context, const at::Tensor& grad, std::array<bool, 3> wanted) {
   const Settings& settings = context.settings;
-  const at::Tensor &x = context.saved[0], &coefficients = context.saved[1], &weight = context.saved[2];
+  const at::Tensor &x = context.saved[0], &weight = context.saved[1], &coefficients = context.saved[2];
   const auto kept = [&](Coefficient row) { return coefficients[row].to(settings.gradient_type); };
   const at::Tensor bias = context.stand_in(kept(kBias), kBiasEdge);
   const at::Tensor running_mean = settings.batch_statistics ? at::Tensor() : kept(kMean);
@@ -34,7 +34,7 @@ Tensors gradients(Context& context) {
   if (context.wanted[kResidualEdge]) result[kResidualEdge] = grad;
   const std::array<bool, 3> wanted{context.wanted[0], context.wanted[1], context.wanted[kBiasEdge]};
   if (wanted == std::array<bool, 3>{}) return result;
-  const at::Tensor &x = context.saved[0], &coefficients = context.saved[1];
+  const at::Tensor &x = context.saved[0], &coefficients = context.saved[2];
   const bool kernels = !at::GradMode::is_enabled() && kernels_can_run_unseen({grad, x, coefficients});
   const auto computed = kernels ? run_norm_backward(grad, x, coefficients, settings.batch_statistics, settings.eps,
                                                     settings.activation, settings.gradient_type, wanted)

@@ -28,7 +28,7 @@ void run_elementwise(Step step, const Activation& activation, at::IntArrayRef or
   const auto describe = [&](TensorRefs tensors, Operand* operand, bool written) {
     for (const at::Tensor& tensor : tensors) {
       if (tensor.defined()) {
-        operand->data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+        operand->data = written ? writable(tensor) : const_cast<void*>(read_only(tensor));
         operand->dtype = dtype_of(tensor.scalar_type());
         operand->strides[0] = 1;
         if (operand->dtype != job.dtype) {

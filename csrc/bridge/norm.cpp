@@ -6,9 +6,6 @@
 namespace fused_residual {
 namespace {
 
-const void* read_only(const at::Tensor& tensor) { return tensor.defined() ? tensor.const_data_ptr() : nullptr; }
-void* writable(const at::Tensor& tensor) { return tensor.defined() ? tensor.mutable_data_ptr() : nullptr; }
-
 at::Tensor allocate_like(const at::Tensor& x) { return allocate_in_format(x, x.suggest_memory_format()); }
 
 at::Tensor allocate_rows(const at::Tensor& x, int64_t rows) {
@@ -33,7 +30,7 @@ NormJob describe(const at::Tensor& x, const at::Tensor& coefficients, bool batch
   job.inner = x.numel() / (job.outer * job.channels);
   job.batch_statistics = batch_statistics;
   job.eps = eps;
-  job.x = x.const_data_ptr();
+  job.x = read_only(x);
   point_at_rows(job, 0, coefficients);
   return job;
 }

@@ -15,6 +15,12 @@ constexpr bool kWithCuda = true;
 constexpr bool kWithCuda = false;
 #endif
 
+const at::Tensor& with_memory(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.storage().nbytes() > 0, "the memory of a tensor of shape ", tensor.sizes(),
+              " has been freed, as by untyped_storage().resize_(0). To free x before backward, use strategy='save'");
+  return tensor;
+}
+
 }  // namespace
 
 bool is_running_eagerly() {
@@ -53,6 +59,12 @@ bool kernels_can_run_unseen(TensorRefs tensors) {
   return !c10::impl::dispatch_mode_enabled() && is_running_eagerly() &&
          std::all_of(tensors.begin(), tensors.end(), suits_kernels);
 }
+
+const void* read_only(const at::Tensor& tensor) {
+  return tensor.defined() ? with_memory(tensor).const_data_ptr() : nullptr;
+}
+
+void* writable(const at::Tensor& tensor) { return tensor.defined() ? with_memory(tensor).mutable_data_ptr() : nullptr; }
 
 Dtype dtype_of(at::ScalarType type) {
   switch (type) {

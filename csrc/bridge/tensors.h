@@ -1,4 +1,4 @@
-// Which tensors the kernels can take, and as which dtype.
+// Which tensors the kernels can take, where their memory is, and as which dtype.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,6 +23,10 @@ bool suits_kernels(const at::Tensor& tensor);
 
 // For backward, which no dispatch mode may miss.
 bool kernels_can_run_unseen(TensorRefs tensors);
+
+// Null for an undefined tensor. Both refuse one whose memory has been freed, which a kernel would take for absent.
+const void* read_only(const at::Tensor& tensor);
+void* writable(const at::Tensor& tensor);
 
 Dtype dtype_of(at::ScalarType type);
 at::ScalarType wide_type(at::ScalarType type);

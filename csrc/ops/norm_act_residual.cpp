@@ -10,19 +10,23 @@ namespace fused_residual {
 namespace {
 
 at::Tensor fuse(const at::Tensor& x, const at::Tensor& residual, const BatchNorm& norm, const Activation& activation) {
-  auto [out, coefficients] = raw::norm_forward(x, residual, norm, activation);
-  if (!needs_gradient({x, norm.weight, norm.bias, residual})) return out;
+  if (!needs_gradient({x, norm.weight, norm.bias, residual})) {
+    return std::get<0>(raw::norm_forward(x, residual, norm, activation));
+  }
   Settings settings{activation};
   settings.gradient_type = parameter_type_of(x, norm);
   settings.batch_statistics = norm.batch_statistics;
   settings.eps = norm.eps;
   Recorder recorder(kNormActResidualBackward, std::move(settings), {x, norm.weight, norm.bias, residual});
-  recorder.attach_to_new(out);
-  if (needs_gradient({x, norm.weight, norm.bias})) {
+  const bool keeps = needs_gradient({x, norm.weight, norm.bias});
+  // Saving can raise, so it comes before the running statistics move.
+  if (keeps) {
     recorder.save_and_watch(x);
-    recorder.save(coefficients);
     recorder.save(norm.weight);
   }
+  auto [out, coefficients] = raw::norm_forward(x, residual, norm, activation);
+  recorder.attach_to_new(out);
+  if (keeps) recorder.save(coefficients);
   return out;
 }
 
