@@ -51,6 +51,15 @@ def test_mask():
     check(program, "forward-overwrite", tensor="`mask`", cure="`mask = mask | (torch.rand(3, 4) > 0.5)`")
 
 
+def test_a_part_of_a_complex_tensor():
+    def program():
+        spectrum = torch.fft.rfft(leaf()).exp()  # <- saves
+        spectrum.real.clamp_(min=0)  # <- overwrites
+        spectrum.abs().sum().backward()
+
+    check(program, "forward-overwrite", cure="`spectrum = spectrum.clone()`")
+
+
 def test_one_index_of_several():
     def program():
         rows, columns = torch.tensor([0, 1]), torch.tensor([2, 3])

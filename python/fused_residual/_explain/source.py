@@ -133,7 +133,9 @@ def _whole(node: ast.expr, is_view: bool) -> ast.expr:
     match node:
         case ast.Subscript(value=inner, slice=index) if is_view or isinstance(index, (ast.Tuple, ast.Slice)):
             return _whole(inner, is_view)
-        case ast.Call(func=ast.Attribute(value=inner)) | ast.Attribute(value=inner, attr="data" | "T"):
+        case ast.Call(func=ast.Attribute(value=inner)):
+            return _whole(inner, is_view)
+        case ast.Attribute(value=inner, attr="data" | "T" | "mT" | "H" | "mH" | "real" | "imag"):
             return _whole(inner, is_view)
     return node
 
