@@ -2,6 +2,7 @@
 
 import os
 
+import fused_residual as fr
 import torch
 import torch.distributed as dist
 from operations import OPERATIONS, REPRESENTATIVES, inputs
@@ -41,6 +42,12 @@ def check_data_parallel(wrap):
         assert_close(gradients(wrap(ours), [batches[dist.get_rank()]]), gradients(stock, batches))
 
 
+def check_patching_after_sharding(mesh):
+    ours, stock = networks(REPRESENTATIVES[0])
+    batch = torch.randn(4, 3, 16, dtype=torch.float64)
+    assert_close(gradients(fr.make_inplace_safe(shard(ours, mesh), batch), [batch]), gradients(stock, [batch]))
+
+
 def check_dtensor(mesh):
     for operation in OPERATIONS:
         if operation.norm:
@@ -63,6 +70,7 @@ if __name__ == "__main__":
     device_mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     check_data_parallel(torch.nn.parallel.DistributedDataParallel)
     check_data_parallel(lambda model: shard(model, device_mesh))
+    check_patching_after_sharding(device_mesh)
     check_dtensor(device_mesh)
     print("agreed", flush=True)
     dist.barrier()

@@ -36,6 +36,12 @@ def test_bad_arguments_are_named(device):
         fr.FusedActResidual(nn.ReLU)
     with pytest.raises(TypeError, match="norm must be a module instance"):
         fr.FusedNormActResidual(nn.BatchNorm2d, "relu")
+    with pytest.raises(TypeError, match=r"norm must be a module instance.*not None"):
+        fr.norm_act_residual(x, x, None, "relu")
+    with pytest.raises(TypeError, match="x must be a Tensor, not list"):
+        fr.norm_act_residual([1.0], x, nn.BatchNorm1d(3), "relu")
+    with pytest.raises(RuntimeError, match=r"result of shape \[1\] over x of shape \[2\]"):
+        fr.act_residual(x[:2], None, nn.GLU(), inplace=True)
     with pytest.raises(TypeError, match="x must be a Tensor, not list"):
         fr.tanh_residual([1.0], x)
     with pytest.raises(TypeError, match="residual must be a Tensor, not str"):

@@ -120,6 +120,18 @@ def test_a_parametrized_weight(device):
     assert_same_behaviour(ours, stock, *inputs(device))
 
 
+@pytest.mark.parametrize("by_class", [False, True])
+def test_a_weight_that_shadows_the_parameter(device, by_class):
+    norm = nn.BatchNorm1d(3).to(device, torch.float64)
+    weight = torch.tensor([2.0, -1.0, 0.5], device=device, dtype=torch.float64)
+    if by_class:  # as sharding libraries gather one
+        norm.__class__ = type("Gathered", (nn.BatchNorm1d,), {"weight": property(lambda _: weight)})
+    else:
+        vars(norm)["weight"] = weight
+    x = torch.randn(5, 3, device=device, dtype=torch.float64)
+    assert_close(fr.norm_act_residual(x, None, norm, "tanh"), norm(x).tanh())
+
+
 def test_counting_a_batch_is_an_in_place_change(device):
     ours, stock = twins(batch_norm((4, 3, 5)).to(device, torch.float64))
     for block in (ours, stock):

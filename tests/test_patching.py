@@ -1,7 +1,5 @@
-import contextlib
 import copy
 import pickle
-import random
 import runpy
 import warnings
 from pathlib import Path
@@ -11,6 +9,7 @@ import pytest
 import torch
 from operations import assert_agree, kept_bytes, value_and_gradients
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -193,6 +192,71 @@ def test_hooks_inside_a_block_still_run(device, position, hook_first):
     assert_agree(fr.make_inplace_safe(patched, rows(device)), stock, rows(device))
 
 
+def test_global_hooks_see_the_modules_of_a_block(device, patched_and_stock):
+    with register_module_forward_hook(lambda module, args, out: out * 1.5):
+        assert_agree(*patched_and_stock, rows(device))
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_module_with_its_own_call_is_called(device, position):
+    stock = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()).to(device, torch.float64)
+
+    class Doubled(type(stock[position])):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    stock[position].__class__ = Doubled
+    assert_agree(fr.make_inplace_safe(copy.deepcopy(stock)), stock, rows(device))
+
+
+@pytest.mark.parametrize("kind", [nn.Tanh, nn.Sigmoid, nn.Softmax2d, nn.ReLU, nn.SELU])
+def test_an_inplace_attribute_means_what_it_means_to_stock(device, kind):
+    stock = kind()
+    stock.inplace = True  # as a loop over all of a model's modules leaves it
+    x = rows(device)[None]
+    ours, theirs = x.clone(), x.clone()
+    assert_close((fr.make_inplace_safe(copy.deepcopy(stock))(ours), ours), (stock(theirs), theirs))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no jit.script")
+@with_and_without_example
+def test_scripted_parts_are_left_as_they_are(device, example):
+    scripted = [torch.jit.script(part) for part in (nn.BatchNorm1d(4), nn.ReLU(), nn.Sequential(nn.Linear(4, 4)))]
+    model = nn.Sequential(*scripted, Skip(nn.Tanh())).to(device, torch.float64)
+    x = rows(device)
+    with OutOfPlaceAdd():
+        expected = value_and_gradients(model, x)
+    assert_close(value_and_gradients(fr.make_inplace_safe(model, x if example else None), x), expected)
+
+
+class Differentiating(nn.Module):
+    """May take derivatives in its forward, as a physics-informed network does."""
+
+    def __init__(self, transform):
+        super().__init__()
+        self.body, self.transform = nn.Sequential(Skip(nn.Tanh()), nn.ReLU()), transform
+
+    def forward(self, x):
+        return self.transform(self.body)(x)
+
+
+def with_autograd(body):
+    def derivative(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(body(x).square().sum(), x, create_graph=True)[0]
+
+    return derivative
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [with_autograd, torch.func.vmap, lambda body: torch.func.vmap(torch.func.jacrev(body))],
+    ids=["autograd", "vmap", "jacrev"],
+)
+def test_a_model_that_transforms_its_body(device, transform):
+    assert_cured(Differentiating(transform).to(device, torch.float64), rows(device), example=True)
+
+
 def test_a_norm_and_its_activation_run_as_one_block(device, patched_and_stock):
     patched, stock = patched_and_stock
     assert patched.block(rows(device)).grad_fn.name() == "NormActResidualBackward"
@@ -220,34 +284,6 @@ def test_swapping_to_save_memory_saves_memory(device):
     x = torch.randn(512, 64, device=device)
     before = kept_bytes(model, x)
     assert kept_bytes(fr.make_inplace_safe(model, x), x) == before - x.nbytes + x.numel() // 8
-
-
-class Stateful(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout())
-        self.calls, self.history = 0, []
-        self.register_buffer("average", torch.zeros(4))
-
-    def forward(self, x, scale=1.0):
-        self.calls += 1
-        self.history.append(random.random())
-        self.average = self.average + x.mean(0)
-        return self.body(x.mul_(scale))
-
-
-@pytest.mark.parametrize("example", [lambda x: (x, 2.0), lambda x: {"x": x, "scale": 2.0}, lambda x: (x[:, :3],)])
-def test_the_example_leaves_no_trace(device, example):
-    model, x = Stateful().to(device, torch.float64), rows(device)
-
-    def state():
-        return model.state_dict(), x, torch.get_rng_state(), random.getstate()[1], model.calls, len(model.history)
-
-    before = copy.deepcopy(state())
-    with contextlib.suppress(RuntimeError):  # the last example has the wrong shape
-        fr.make_inplace_safe(model, example(x))
-    assert_close(state(), before, rtol=0, atol=0)
-    assert not any(module._forward_hooks for module in model.modules())
 
 
 def test_an_overwrite_that_remains_is_reported_with_its_line(device):

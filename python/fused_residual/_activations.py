@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 Activation = str | Callable[[Tensor], Tensor]
 Kernel = tuple[str, float]  # the name, and the activation's one setting
@@ -50,13 +51,31 @@ def must_be_called(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or type(module).__call__ is not nn.Module.__call__
+        or (every_module._has_any_global_hook() and _has_users_global_hook())
     )
+
+
+def _has_users_global_hook() -> bool:
+    """Those of torch's own tools, such as FlopCounterMode, only look on, and should see the usual path."""
+    hooks = (
+        *every_module._global_forward_hooks.values(),
+        *every_module._global_forward_pre_hooks.values(),
+        *every_module._global_backward_hooks.values(),
+        *every_module._global_backward_pre_hooks.values(),
+    )
+    return not all(str(getattr(hook, "__module__", "")).startswith("torch.") for hook in hooks)
+
+
+def forward_of(kind: type) -> object:
+    """None for a scripted module's class, which raises when asked."""
+    return getattr(kind, "forward", None)
 
 
 def module_kernel(module: nn.Module) -> Kernel | None:
     """The kernel that computes what the module's class does."""
     kind = type(module)
-    reader = _KERNEL_READERS.get(kind.forward) or _KERNEL_READERS.get(getattr(kind, "stock_class", kind).forward)
+    reader = _KERNEL_READERS.get(forward_of(getattr(kind, "stock_class", kind)))
     return reader(module) if reader else None
 
 

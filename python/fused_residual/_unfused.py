@@ -59,6 +59,8 @@ def _deliver(activated: Tensor, x: Tensor, residual: Tensor | None, inplace: Inp
         return result
     if isinstance(result, Tensor) and _category(result.dtype) > _category(x.dtype):
         raise RuntimeError(f"cannot write a result of type {result.dtype} over x of type {x.dtype}")
+    if isinstance(result, Tensor) and not x.is_nested and result.shape != x.shape:
+        raise RuntimeError(f"cannot write a result of shape {list(result.shape)} over x of shape {list(x.shape)}")
     return x.copy_(result)
 
 

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _compiled, _unfused
-from ._activations import BY_NAME, Activation, Kernel, find_kernel, must_be_called
+from ._activations import BY_NAME, Activation, Kernel, find_kernel, forward_of, must_be_called
 from ._extension import _C
 from ._options import Inplace, Strategy, check_options, residual_to_overwrite
 
 _ops = torch.ops.fused_residual
 _BATCH_NORM_FORWARD = nn.BatchNorm2d.forward
+_STOCK_BATCH_NORMS = (nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm3d)
+_NORM_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
 def tanh_residual(
@@ -84,11 +86,19 @@ def norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.Module, activ
             return _batch_norm_act_residual(x, residual, norm, kernel)  # type: ignore[arg-type]
         if not isinstance(residual, Number):
             _check_tensor("residual", residual)
+    check_norm(norm)
+    if is_fusable_norm(norm):
+        _check_tensor("x", x)
     return act_residual(norm(x), residual, activation)
 
 
+def check_norm(norm: object) -> None:
+    if isinstance(norm, type) or not callable(norm):
+        raise TypeError(f"norm must be a module instance, such as nn.BatchNorm2d(64), not {norm!r}")
+
+
 def is_fusable_norm(norm: nn.Module) -> bool:
-    return getattr(type(norm), "forward", None) is _BATCH_NORM_FORWARD and not must_be_called(norm)
+    return forward_of(type(norm)) is _BATCH_NORM_FORWARD and not must_be_called(norm)
 
 
 def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchNorm2d, kernel: Kernel) -> Tensor:
@@ -114,13 +124,12 @@ def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchN
 
 
 def _state_of(norm: nn.BatchNorm2d) -> tuple[Tensor | None, ...]:
-    """Read from the module's tables, because Module.__getattr__ costs as much as a small kernel."""
+    """From the module's tables if nothing can shadow them: Module.__getattr__ costs as much as a small kernel."""
+    if type(norm) not in _STOCK_BATCH_NORMS or not norm.__dict__.keys().isdisjoint(_NORM_STATE):
+        return tuple(getattr(norm, name) for name in _NORM_STATE)
     parameters, buffers = norm._parameters, norm._buffers
-    try:
-        affine = parameters["weight"], parameters["bias"]
-        return *affine, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    except KeyError:  # parametrized, sharded or replicated
-        return norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
+    affine = parameters["weight"], parameters["bias"]
+    return *affine, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
 
 
 def _as_operand(number: object, x: Tensor) -> Tensor | None:

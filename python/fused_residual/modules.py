@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ._activations import BY_NAME, Activation, find_kernel
 from ._extension import _C
 from ._options import Inplace, Strategy, check_options
-from .functional import act_residual, norm_act_residual, run_kernel
+from .functional import act_residual, check_norm, norm_act_residual, run_kernel
 
 
 class FusedActResidual(nn.Module):
@@ -46,8 +46,7 @@ class FusedNormActResidual(nn.Module):
 
     def __init__(self, norm: nn.Module, activation: Activation) -> None:
         super().__init__()
-        if not isinstance(norm, nn.Module):
-            raise TypeError(f"norm must be a module instance, such as nn.BatchNorm2d(64), not {norm!r}")
+        check_norm(norm)
         find_kernel(activation)
         self.norm = norm
         self.activation = activation

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _unfused
-from .._activations import ONE_BIT, find_kernel, module_kernel
+from .._activations import ONE_BIT, find_kernel, forward_of, module_kernel
 from .._options import Strategy
 from ..functional import is_fusable_norm, norm_act_residual, run_kernel
 
@@ -18,6 +18,7 @@ _ALWAYS_KEEP_RESULT = {
     kind.forward for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.Softmin, nn.Softmax2d, nn.LogSoftmax)
 }
 _KEEP_RESULT_IN_PLACE = {kind.forward for kind in (nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.RReLU)}
+_HEED_INPLACE = {nn.ReLU.forward, *_KEEP_RESULT_IN_PLACE}
 
 
 class Patched(nn.Module):
@@ -32,7 +33,7 @@ class InplaceSafe(Patched):
     """An activation whose input and result may both be overwritten."""
 
     def forward(self, input: Tensor) -> Tensor:
-        inplace = bool(self.__dict__.get("inplace"))
+        inplace = self.stock_class.forward in _HEED_INPLACE and bool(self.inplace)
         kernel = module_kernel(self)
         if kernel is None:
             stock_forward = functools.partial(self.stock_class.forward, self)
@@ -64,7 +65,7 @@ def is_block(first: nn.Module | None, second: nn.Module | None) -> bool:
 
 
 def keeps_result(module: nn.Module) -> bool:
-    forward = type(module).forward
+    forward = forward_of(type(module))
     return forward in _ALWAYS_KEEP_RESULT or (forward in _KEEP_RESULT_IN_PLACE and bool(module.inplace))
 
 
@@ -75,7 +76,7 @@ def would_keep_one_bit(module: nn.Module) -> bool:
 
 def runs_children_in_order(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.forward is nn.Sequential.forward and getattr(kind, "__iter__", None) is nn.Sequential.__iter__
+    return forward_of(kind) is nn.Sequential.forward and getattr(kind, "__iter__", None) is nn.Sequential.__iter__
 
 
 def swap_class(module: object, mixin: type) -> None:

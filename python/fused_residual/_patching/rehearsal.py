@@ -1,15 +1,17 @@
-"""Runs a model on example inputs and then undoes whatever the run changed."""
+"""Runs a model on copies of the example inputs."""
 
 import contextlib
 import copy
-import random
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .undoing import undoing_changes
 
 
 class Rehearsal:
@@ -26,46 +28,40 @@ class Rehearsal:
             )
 
     def forward(self) -> Any:
-        args, kwargs = tree_map_only(Tensor, _fresh_copy, self._inputs)
+        # An input may refer to the model, which is not copied.
+        copies: dict[int, Any] = {id(module): module for module in self.model.modules()}
+        with _CopyingWithHistory():
+            args, kwargs = tree_map(lambda value: _copy_if_possible(value, copies), self._inputs)
         return self.model(*args, **kwargs)
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        attributes = [vars(module) for module in self.model.modules()]
-        containers = attributes + [
-            value for table in attributes for value in table.values() if isinstance(value, dict | list | set)
-        ]
-        contents = [copy.copy(container) for container in containers]
-        tensors = {id(leaf): leaf for leaf in tree_leaves(attributes) if isinstance(leaf, Tensor)}.values()
-        values = [tensor.detach().clone() for tensor in tensors]
-        gpus = {t.device.index for t in (*tensors, *tree_leaves(self._inputs)) if isinstance(t, Tensor) and t.is_cuda}
-        try:
-            with torch.random.fork_rng(sorted(gpus)), _fork_other_rngs(), torch.enable_grad():
-                yield
-        finally:
-            for container, content in zip(containers, contents, strict=True):
-                container.clear()
-                container.extend(content) if isinstance(container, list) else container.update(content)
-            for tensor, value in zip(tensors, values, strict=True):
-                _restore(tensor, value)
+        # Compiled code would hide its lines and keep our hooks. Nothing is compiled before Dynamo's slow import.
+        eagerly = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            eagerly("force_eager"),
+            undoing_changes(self.model, tree_leaves(self._inputs)),
+        ):
+            yield
 
 
-def _fresh_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.grad_fn else tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _copy_if_possible(value: object, copies: dict[int, Any]) -> object:
+    try:
+        return copy.deepcopy(value, copies)
+    except Exception:  # it holds a file, a lock or the like, each with an error of its own
+        if isinstance(value, Tensor):
+            raise
+        copies[id(value)] = value
+        return value
 
 
-def _restore(tensor: Tensor, value: Tensor) -> None:
-    """Through `.data`, so that a graph which the caller is holding sees no new version."""
-    if tensor.shape != value.shape:
-        tensor.data = value
-    elif tensor.layout == torch.strided and not tensor.is_meta and 0 not in tensor.stride():
-        tensor.data.copy_(value)
+class _CopyingWithHistory(TorchFunctionMode):
+    """Lets deepcopy take a tensor that is not a leaf. The copy is no leaf either, so the model may overwrite it."""
 
-
-@contextlib.contextmanager
-def _fork_other_rngs() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0]
+        return tensor.clone() if tensor.grad_fn else tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -1,12 +1,13 @@
 """Watches one forward pass to learn which activations are worth swapping."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .._explain import storage_of
 from .classes import keeps_result, would_keep_one_bit
 from .rehearsal import Rehearsal
 
@@ -18,16 +19,26 @@ class _Call(NamedTuple):
 
 def worth_swapping(rehearsal: Rehearsal) -> list[nn.Module]:
     """Those whose kept tensor gets overwritten, and those that alone keep a tensor where one bit would do."""
+    try:
+        return _survey(rehearsal)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):
+            raise
+    # The model differentiates with torch.func, which refuses the hooks, and without them would fail at an overwrite.
+    return list(filter(keeps_result, rehearsal.model.modules()))
+
+
+def _survey(rehearsal: Rehearsal) -> list[nn.Module]:
     calls: dict[nn.Module, list[_Call]] = defaultdict(list)
-    holders: dict[torch.UntypedStorage, int] = defaultdict(int)
+    holders: Counter[torch.UntypedStorage | None] = Counter()
 
     def note_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> None:
-        kept = result if keeps_result(module) else (*args, *kwargs.values())[0]
-        calls[module].append(_Call(kept, kept._version))
+        kept = torch.func.debug_unwrap(result if keeps_result(module) else (*args, *kwargs.values())[0])
+        if not kept.is_inference():
+            calls[module].append(_Call(kept, kept._version))
 
     def note_holder(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided:
-            holders[tensor.untyped_storage()] += 1
+        holders[storage_of(tensor)] += 1
         return tensor.detach()
 
     with rehearsal.leaving_no_trace(), torch.autograd.graph.saved_tensors_hooks(note_holder, lambda tensor: tensor):
@@ -43,7 +54,7 @@ def worth_swapping(rehearsal: Rehearsal) -> list[nn.Module]:
         if any(call.kept._version != call.version for call in calls[module]):
             return True
         return would_keep_one_bit(module) and any(
-            call.kept.requires_grad and holders[call.kept.untyped_storage()] == 1 for call in calls[module]
+            call.kept.requires_grad and holders[storage_of(call.kept)] == 1 for call in calls[module]
         )
 
     return list(filter(is_worth, calls))
