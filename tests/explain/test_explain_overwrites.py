@@ -60,6 +60,13 @@ def test_a_part_of_a_complex_tensor():
     check(program, "forward-overwrite", cure="`spectrum = spectrum.clone()`")
 
 
+def test_code_without_source():
+    code = compile("gate = leaf().exp()\ngate *= 2\ngate.sum().backward()", "<timed cell>", "exec")
+    (finding,), _ = run(lambda: exec(code, {"leaf": leaf}))
+    assert finding.overwritten_at == ("<timed cell>", 2)
+    assert "`gate = gate.clone()`" in finding.cure
+
+
 def test_one_index_of_several():
     def program():
         rows, columns = torch.tensor([0, 1]), torch.tensor([2, 3])

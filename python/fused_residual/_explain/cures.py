@@ -158,7 +158,10 @@ def _avoid_write(saved: Saved, write: Write, names: Names) -> str:
         op = "__setitem__"
     elif statement and (rewritten := statement.without_augmented_assignment()):
         return f"Write `{rewritten}`{at}. That makes a new tensor, so other views of the old one keep their values."
-    changed = (statement and statement.changed_in_place(op, through_view=write.through_view)) or "x"
+    if statement:
+        changed = statement.changed_in_place(op, through_view=write.through_view) or "x"
+    else:  # no source, as under exec or a notebook's %%time
+        changed = owner.name if (owner := names.owner(saved)) and owner.role == "variable" else "x"
     clone = f"`{changed} = {changed}.clone()` before the write{at}"
     if op == "__setitem__":
         return f"Put {clone}, or build the result with `torch.where`, `torch.cat` or `torch.stack`."
