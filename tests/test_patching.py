@@ -77,6 +77,20 @@ def test_every_activation_that_keeps_its_result(device, activation, example):
     assert_cured(Skip(copy.deepcopy(activation)).to(device, torch.float64), rows(device), example)
 
 
+class PreActivation(Skip):
+    def forward(self, x):
+        x = self.linear(x)
+        x += self.activation(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.SiLU(), nn.GELU(), nn.ELU(), nn.LeakyReLU(), nn.PReLU(), nn.Mish(), nn.ReLU6()], ids=str
+)
+def test_an_example_shows_an_activation_whose_input_is_overwritten(device, activation):
+    assert_cured(PreActivation(copy.deepcopy(activation)).to(device, torch.float64), rows(device), example=True)
+
+
 @with_and_without_example
 @pytest.mark.parametrize("dimensions", [2, 3])
 @pytest.mark.parametrize("normalization", [None, "batch"])
@@ -270,6 +284,7 @@ def test_with_an_example_only_useful_swaps_are_made(device):
         nn.Linear(4, 4), nn.ReLU(),
         Skip(nn.Sigmoid()),  # overwritten
         nn.ReLU(), nn.Dropout(), nn.LeakyReLU(), nn.Linear(4, 4),  # both alone keep a tensor
+        nn.SiLU(), Skip(nn.SiLU(True)), Skip(nn.PReLU()),  # nothing that these keep is overwritten
     ).to(device, torch.float64)  # fmt: skip
     fr.make_inplace_safe(model, rows(device))
     assert [name for name, module in model.named_modules() if "InplaceSafe" in repr(type(module))] == [
@@ -286,9 +301,14 @@ def test_swapping_to_save_memory_saves_memory(device):
     assert kept_bytes(fr.make_inplace_safe(model, x), x) == before - x.nbytes + x.numel() // 8
 
 
-def test_an_overwrite_that_remains_is_reported_with_its_line(device):
+@pytest.mark.parametrize(
+    "wrap", [lambda out: out, lambda out: {"policy": torch.distributions.Normal(out, 1)}], ids=["tensor", "object"]
+)
+def test_an_overwrite_that_remains_is_reported_with_its_line(device, wrap):
+    model = Skip(torch.tanh).to(device, torch.float64)
+    model.register_forward_hook(lambda module, args, out: wrap(out))
     with pytest.warns(UserWarning, match=r"cannot cure(.|\n)*test_patching.py(.|\n)*out \+= x"):
-        fr.make_inplace_safe(Skip(torch.tanh).to(device, torch.float64), rows(device))
+        fr.make_inplace_safe(model, rows(device))
 
 
 def test_bad_models_are_refused():

@@ -6,6 +6,7 @@ While the program runs, `tracker` and `patches` leave `records` on graph nodes a
 
 from .finding import Finding
 from .records import storage_of
+from .returned import returned_tensors
 from .session import explain, find_overwrites
 
-__all__ = ["Finding", "explain", "find_overwrites", "storage_of"]
+__all__ = ["Finding", "explain", "find_overwrites", "returned_tensors", "storage_of"]

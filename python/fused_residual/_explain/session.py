@@ -1,15 +1,13 @@
 """Turns tracking on and off, and reports what each backward reveals."""
 
 import contextlib
-import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, _autograd
-from torch.utils._pytree import tree_leaves
 
 from . import patches
 from .deep import Inspector
@@ -18,6 +16,7 @@ from .finding import HEADING, Finding
 from .graph import AccumulateGrad, Endpoint, Graph
 from .overwrites import FREED, OVERWRITTEN, Mismatch, overwrites_in
 from .records import FREED_BY, forget_histories
+from .returned import returned_tensors
 from .sites import Site, current_site
 from .tracker import Tracker
 
@@ -125,20 +124,10 @@ def admitting_misses() -> Iterator[None]:
 def find_overwrites(forward: Callable[[], object]) -> list[Finding]:
     """Runs `forward`, and reports each overwritten saved tensor in the graph of the tensors that it returns."""
     with _tracking, _tracker.on_this_thread():
-        outputs = list(_tensors_within(forward()))
+        outputs = returned_tensors(forward())
         with DisableTorchFunction():
             _tracker.settle_functions([])
             return Diagnosis(Graph(outputs)).of_graph()
-
-
-def _tensors_within(value: object) -> Iterator[torch.Tensor]:
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            yield from _tensors_within([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
-        elif isinstance(leaf, (Mapping, list, tuple)):  # subclasses that pytree does not know
-            yield from _tensors_within(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
 
 
 def _around_backward(

@@ -22,8 +22,8 @@ def make_inplace_safe(model: Model, example_inputs: Any = None) -> Model:
 
     Args:
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments. With them, an activation is
-            changed only where that is needed or saves memory, and each overwrite that remains gets a warning with its
-            line. The model's state and the random state are left as they were.
+            changed only where that is needed, as it is for `x += activation(x)` too, or saves memory. Each overwrite
+            that remains gets a warning with its line. The model's state and the random state are left as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -5,6 +5,7 @@ every reference to it are untouched.
 """
 
 import functools
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,9 @@ _ALWAYS_KEEP_RESULT = {
     kind.forward for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.Softmin, nn.Softmax2d, nn.LogSoftmax)
 }
 _KEEP_RESULT_IN_PLACE = {kind.forward for kind in (nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.RReLU)}
-_HEED_INPLACE = {nn.ReLU.forward, *_KEEP_RESULT_IN_PLACE}
+_STOCK_CLASSES = {getattr(nn, name) for name in nn.modules.activation.__all__} - {nn.MultiheadAttention}
+_KEEP_INPUT = {kind.forward for kind in _STOCK_CLASSES - {nn.Tanhshrink}} - _ALWAYS_KEEP_RESULT
+_HEED_INPLACE = {kind.forward for kind in _STOCK_CLASSES if "inplace" in inspect.signature(kind).parameters}
 
 
 class Patched(nn.Module):
@@ -33,13 +36,13 @@ class InplaceSafe(Patched):
     """An activation whose input and result may both be overwritten."""
 
     def forward(self, input: Tensor) -> Tensor:
-        inplace = self.stock_class.forward in _HEED_INPLACE and bool(self.inplace)
+        forward = self.stock_class.forward
+        inplace = forward in _HEED_INPLACE and bool(self.inplace)
         kernel = module_kernel(self)
         if kernel is None:
-            stock_forward = functools.partial(self.stock_class.forward, self)
-            return _unfused.with_callable(input, None, stock_forward, inplace, "auto")
-        strategy: Strategy = "auto" if kernel[0] in ONE_BIT else "save"
-        return run_kernel(input, None, kernel, inplace, strategy)
+            strategy: Strategy = "save" if forward in _KEEP_INPUT else "auto"
+            return _unfused.with_callable(input, None, functools.partial(forward, self), inplace, strategy)
+        return run_kernel(input, None, kernel, inplace, "auto" if kernel[0] in ONE_BIT else "save")
 
 
 class FusedSequential(Patched):
@@ -69,9 +72,14 @@ def keeps_result(module: nn.Module) -> bool:
     return forward in _ALWAYS_KEEP_RESULT or (forward in _KEEP_RESULT_IN_PLACE and bool(module.inplace))
 
 
+def keeps_input(module: nn.Module) -> bool:
+    forward = forward_of(type(module))
+    return forward in _KEEP_INPUT and not (forward in _HEED_INPLACE and module.inplace)
+
+
 def would_keep_one_bit(module: nn.Module) -> bool:
     kernel = module_kernel(module)
-    return kernel is not None and kernel[0] in ONE_BIT and not isinstance(module, Patched)
+    return kernel is not None and kernel[0] in ONE_BIT
 
 
 def runs_children_in_order(module: nn.Module) -> bool:

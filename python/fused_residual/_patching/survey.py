@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .._explain import storage_of
-from .classes import keeps_result, would_keep_one_bit
+from .._explain import returned_tensors, storage_of
+from .classes import keeps_input, keeps_result, would_keep_one_bit
 from .rehearsal import Rehearsal
 
 
@@ -43,12 +42,11 @@ def _survey(rehearsal: Rehearsal) -> list[nn.Module]:
 
     with rehearsal.leaving_no_trace(), torch.autograd.graph.saved_tensors_hooks(note_holder, lambda tensor: tensor):
         for module in rehearsal.model.modules():
-            if keeps_result(module) or would_keep_one_bit(module):
+            if keeps_result(module) or keeps_input(module):
                 # Leaving the rehearsal removes the hook.
                 module.register_forward_hook(note_call, prepend=True, with_kwargs=True)
-        for returned in tree_leaves(rehearsal.forward()):
-            if isinstance(returned, Tensor):
-                note_holder(returned)
+        for returned in returned_tensors(rehearsal.forward()):
+            note_holder(returned)
 
     def is_worth(module: nn.Module) -> bool:
         if any(call.kept._version != call.version for call in calls[module]):
