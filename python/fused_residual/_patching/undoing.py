@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _MUTABLE = (dict, list, set, deque)
+_PLAIN = {str, int, float}  # a vocabulary has millions
 
 
 @contextlib.contextmanager
@@ -45,14 +46,15 @@ def undoing_changes(model: nn.Module, inputs: Iterable[object]) -> Iterator[None
 
 
 def _within(roots: Iterable[object]) -> list[Any]:
-    """The roots and everything that containers lead to from them, each once."""
+    """The roots and the objects that containers lead to from them, each once."""
     found: dict[int, object] = {}
     pending = list(roots)
     while pending:
         value = pending.pop()
         if id(value) not in found:
             found[id(value)] = value
-            pending += _contents(value) if isinstance(value, (*_MUTABLE, tuple)) else ()
+            if isinstance(value, (*_MUTABLE, tuple)):
+                pending += [part for part in _contents(value) if type(part) not in _PLAIN]
     return list(found.values())
 
 
