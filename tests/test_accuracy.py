@@ -74,6 +74,19 @@ def test_the_sum_is_rounded_once(device, dtype):
     assert torch.equal(fr.tanh_residual(x, residual), fr.tanh_residual(x.float(), residual.float()).to(dtype))
 
 
+@SIXTEEN_BIT
+@pytest.mark.parametrize("slope", [0.5, 0.75, 1.5, 1 + 2**-8, 1 + 2**-11, 1 / 3])
+@pytest.mark.parametrize("shuffled", [False, True], ids=["sorted", "shuffled"])
+def test_rounding_is_to_nearest_even(device, dtype, slope, shuffled):
+    """The products include ties, overflows and denormals, with and without normal neighbours."""
+    bits = torch.randperm(2**16, device=device) if shuffled else torch.arange(2**16, device=device)
+    x = bits.to(torch.int16).view(dtype)
+    activation = torch.nn.LeakyReLU(slope)
+    torch.testing.assert_close(
+        fr.act_residual(x, None, activation), activation(x.float()).to(dtype), rtol=0, atol=0, equal_nan=True
+    )
+
+
 @every_activation
 @every_dtype
 @every_mode

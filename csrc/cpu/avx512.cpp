@@ -58,6 +58,17 @@ struct Ops<float> : PortableOps<float> {
   }
   template <class>
   static FR_INLINE void store_two(c10::BFloat16* to, R low, R high) {
+#ifdef __AVX512F__  // not with emulated intrinsics
+    // The CPU's own rounding, where it has one, flushes denormals. Volatile keeps it from running ahead of the test.
+    constexpr int kDenormal = 0x20;
+    const bool has_no_denormal =
+        _kortestz_mask16_u8(_mm512_fpclass_ps_mask(low, kDenormal), _mm512_fpclass_ps_mask(high, kDenormal));
+    if (has_no_denormal && __builtin_cpu_supports("avx512bf16")) [[likely]] {
+      __m512i narrowed;
+      asm volatile("vcvtne2ps2bf16 %2, %1, %0" : "=v"(narrowed) : "v"(high), "v"(low));
+      return store_unaligned(to, narrowed);
+    }
+#endif
     const Words upper_halves = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
     store_unaligned(to, _mm512_permutex2var_epi16(rounded(low), (__m512i)upper_halves, rounded(high)));
   }
