@@ -8,7 +8,7 @@ import torch
 from operations import assert_agree, every_operation, inputs, value_and_gradients
 from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu
 from torch.testing import assert_close
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointError, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -86,6 +86,23 @@ def test_checkpointing(device, operation, reentrant, forward_context):
         out = checkpoint(lambda x, r: ours(x, r).mul_(2).sin(), x, residual, use_reentrant=reentrant)
     out.sum().backward()
     assert_close((x.grad, residual.grad), torch.autograd.grad((stock(x, residual) * 2).sin().sum(), (x, residual)))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Tanh, torch.nn.Sigmoid, torch.nn.ReLU])
+@pytest.mark.parametrize("hooked_runs", [{"first"}, {"second"}, {"first", "second"}], ids=["first", "second", "both"])
+def test_a_checkpoint_is_right_or_raises_when_hooks_come_and_go(device, kind, hooked_runs):
+    activation = kind()
+    x, residual = inputs(device)
+
+    def hooks(run):
+        return activation.register_forward_hook(lambda *_: None) if run in hooked_runs else contextlib.nullcontext()
+
+    with hooks("first"):
+        out = checkpoint(lambda x: fr.act_residual(x, residual, activation).sin(), x, use_reentrant=False)
+    with hooks("second"), contextlib.nullcontext() if len(hooked_runs) == 2 else pytest.raises(CheckpointError):
+        out.sum().backward()
+    if len(hooked_runs) == 2:
+        assert_close(x.grad, torch.autograd.grad((activation(x) + residual).sin().sum(), x)[0])
 
 
 @every_operation

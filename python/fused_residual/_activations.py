@@ -75,7 +75,9 @@ def forward_of(kind: type) -> object:
 def module_kernel(module: nn.Module) -> Kernel | None:
     """The kernel that computes what the module's class does."""
     kind = type(module)
-    reader = _KERNEL_READERS.get(forward_of(getattr(kind, "stock_class", kind)))
+    reader = _KERNEL_READERS.get(forward_of(kind))
+    if reader is None and hasattr(kind, "stock_class"):
+        reader = _KERNEL_READERS.get(kind.stock_class.forward)
     return reader(module) if reader else None
 
 

@@ -6,9 +6,9 @@ Stock autograd keeps an activation's input or its result. A copy shields whichev
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._activations import ONE_BIT, STOCK, Kernel
+from ._activations import ONE_BIT, STOCK, Kernel, module_kernel
 from ._options import Inplace, Strategy, check_options, residual_to_overwrite
 
 
@@ -28,8 +28,19 @@ def with_callable(
     x: Tensor, residual: Tensor | None, activation: Callable[[Tensor], Tensor], inplace: Inplace, strategy: Strategy
 ) -> Tensor:
     check_options(inplace, strategy)
+    if isinstance(activation, nn.Module) and (kernel := module_kernel(activation)) and STOCK[kernel[0]].keeps_result:
+        _mark_for_checkpoints(x)
     shielded = inplace or _x_will_change(x, residual, inplace, strategy) or getattr(activation, "inplace", False)
     return _deliver(activation(_lasting_copy(x) if shielded else x), x, residual, inplace, is_kept=True)
+
+
+def _mark_for_checkpoints(x: Tensor) -> None:
+    """Saves one more tensor, so that a checkpoint raises if only one of its two runs had hooks on the module.
+
+    The other run takes the kernel, which keeps the input where stock keeps the result, and the two look alike.
+    """
+    if isinstance(x, Tensor) and x.requires_grad and not torch.compiler.is_compiling():
+        torch.zeros(0, device="cpu", requires_grad=True).exp()
 
 
 def _x_will_change(x: Tensor, residual: Tensor | None, inplace: Inplace, strategy: Strategy) -> bool:
