@@ -43,9 +43,13 @@ def check_data_parallel(wrap):
 
 
 def check_patching_after_sharding(mesh):
-    ours, stock = networks(REPRESENTATIVES[0])
-    batch = torch.randn(4, 3, 16, dtype=torch.float64)
-    assert_close(gradients(fr.make_inplace_safe(shard(ours, mesh), batch), [batch]), gradients(stock, [batch]))
+    for has_run in (False, True):
+        ours, stock = networks(REPRESENTATIVES[0])
+        batch = torch.randn(4, 3, 16, dtype=torch.float64)
+        shard(ours, mesh)
+        if has_run:
+            ours(batch)
+        assert_close(gradients(fr.make_inplace_safe(ours, batch), [batch]), gradients(stock, [batch]))
 
 
 def check_dtensor(mesh):

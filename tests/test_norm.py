@@ -15,6 +15,7 @@ from operations import (
 )
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 SHAPES = [
     (2, 1),
@@ -130,6 +131,15 @@ def test_a_weight_that_shadows_the_parameter(device, by_class):
         vars(norm)["weight"] = weight
     x = torch.randn(5, 3, device=device, dtype=torch.float64)
     assert_close(fr.norm_act_residual(x, None, norm, "tanh"), norm(x).tanh())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_moves_the_statistics_as_stock_does(device, reentrant):
+    ours, stock = (nn.BatchNorm1d(3, momentum=None).to(device, torch.float64) for _ in range(2))
+    for x in torch.randn(3, 5, 3, device=device, dtype=torch.float64, requires_grad=True):
+        for function in (fr.FusedNormActResidual(ours, "relu"), nn.Sequential(stock, nn.ReLU())):
+            checkpoint(function, x, use_reentrant=reentrant).sum().backward()
+    assert_close(ours.state_dict(), stock.state_dict())
 
 
 def test_counting_a_batch_is_an_in_place_change(device):

@@ -5,6 +5,7 @@ from numbers import Number
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils.checkpoint import _StopRecomputationError
 
 from . import _compiled, _unfused
 from ._activations import BY_NAME, Activation, Kernel, find_kernel, forward_of, must_be_called
@@ -115,12 +116,20 @@ def _batch_norm_act_residual(x: Tensor, residual: Tensor | None, norm: nn.BatchN
         momentum = 0.0 if batches is None else 1 / (int(batches) + 1)
     batch_statistics = norm.training or (mean is None and variance is None)
     arguments = (x, residual, weight, bias, mean, variance, batch_statistics, momentum, norm.eps, *kernel)
-    result = _C.norm_act_residual(*arguments)
-    if result is None:
-        result = _ops.norm_act_residual.default(*arguments)
+    try:
+        result = _C.norm_act_residual(*arguments)
+        if result is None:
+            result = _ops.norm_act_residual.default(*arguments)
+    except _StopRecomputationError:  # a checkpoint has all that it needs, and the statistics have moved
+        _count_batch(batches)
+        raise
+    _count_batch(batches)
+    return result
+
+
+def _count_batch(batches: Tensor | None) -> None:
     if batches is not None and not _C.increment(batches):
         batches.add_(1)
-    return result
 
 
 def _state_of(norm: nn.BatchNorm2d) -> tuple[Tensor | None, ...]:

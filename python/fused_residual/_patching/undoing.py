@@ -19,6 +19,7 @@ _PLAIN = {str, int, float}  # a vocabulary has millions
 @contextlib.contextmanager
 def undoing_changes(model: nn.Module, inputs: Iterable[object]) -> Iterator[None]:
     """`inputs` tell which other GPUs' random state is at stake."""
+    _reshard(model)
     held = _within(map(vars, model.modules()))
     leaves = [value for value in held if isinstance(value, Tensor) and value.is_leaf]
     held += [leaf.grad for leaf in leaves]
@@ -37,12 +38,16 @@ def undoing_changes(model: nn.Module, inputs: Iterable[object]) -> Iterator[None
         undo.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
-        # FSDP leaves parameters gathered for a backward, and has to know that the shards are back in their place.
-        if fsdp := sys.modules.get("torch.distributed.fsdp"):
-            for module in model.modules():
-                if isinstance(module, fsdp.FSDPModule):
-                    undo.callback(module.reshard)
+        undo.callback(_reshard, model)
         yield
+
+
+def _reshard(model: nn.Module) -> None:
+    """FSDP leaves parameters gathered after a forward, and would not notice the shards being put back."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
 
 
 def _within(roots: Iterable[object]) -> list[Any]:
