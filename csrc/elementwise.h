@@ -59,7 +59,7 @@ struct ForwardCoding : Arity<2, 1, Act::kTwoSlopes ? Codes::kWriteBits : Codes::
       e.bit = Act::passes(e.in[0]);
     } else {
       const V code = mul_add(Act::coarse_slope(e.in[0], value, V(c.parameter)), V(c.steps), V(c.zero + S(0.5)));
-      e.byte = select(code < V(kNanCode), code, V(kNanCode));
+      e.byte = at_most(V(kNanCode), code);  // in this order, a NaN gives kNanCode
     }
   }
 };

@@ -10,6 +10,11 @@
 
 namespace fused_residual::cpu::FR_ISA {
 
+// Rounding to bfloat16 with no masks to help lengthens a formula's chain of dependent instructions. Done a batch late,
+// it waits for nothing.
+template <class T>
+inline constexpr bool kStoresLate = std::is_same_v<T, c10::BFloat16> && kRegisterBytes < 64;
+
 template <class StepT, class T>
 void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t count) {
   using S = Wide<T>;
@@ -19,24 +24,35 @@ void elementwise_loop(const ElementwiseJob& job, const Arrays& given, int64_t co
   const Arrays arrays = given;
   Source<V, T> sources[StepT::kInputs];
   FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) sources[k].open(arrays.inputs[k]);
+  const auto store = [&](const Element<V>& e, int64_t index) __attribute__((always_inline)) {
+    if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
+    if constexpr (StepT::kCodes == Codes::kWriteBytes) e.byte.store(arrays.codes + index);
+    FR_UNROLL for (int k = 0; k < StepT::kOutputs - StepT::kCopiesInput; ++k) {
+      if (arrays.outputs[k]) store_batch(e.out[k], static_cast<T*>(arrays.outputs[k]) + index, arrays.streamed[k]);
+    }
+  };
+  Element<V> previous;
   for (int64_t index = 0; index < count; index += V::kLanes) {
-    Element<V> e;
-    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) e.in[k] = sources[k][index];
+    // The copy goes first. After the loads, it would make them early, and their values would spill.
     if constexpr (StepT::kCopiesInput) {
       constexpr int kLast = StepT::kOutputs - 1;
       if (T* copy = static_cast<T*>(arrays.outputs[kLast])) {
         copy_batch<V>(static_cast<const T*>(arrays.inputs[0]) + index, copy + index, arrays.streamed[kLast]);
       }
     }
+    Element<V> e;
+    FR_UNROLL for (int k = 0; k < StepT::kInputs; ++k) e.in[k] = sources[k][index];
     if constexpr (StepT::kCodes == Codes::kReadBits) e.bit = V::Condition::load(arrays.codes + index / 8);
     if constexpr (StepT::kCodes == Codes::kReadBytes) e.byte = V::load(arrays.codes + index);
     StepT::apply(e, constants);
-    if constexpr (StepT::kCodes == Codes::kWriteBits) e.bit.store(arrays.codes + index / 8);
-    if constexpr (StepT::kCodes == Codes::kWriteBytes) e.byte.store(arrays.codes + index);
-    FR_UNROLL for (int k = 0; k < StepT::kOutputs - StepT::kCopiesInput; ++k) {
-      if (arrays.outputs[k]) store_batch(e.out[k], static_cast<T*>(arrays.outputs[k]) + index, arrays.streamed[k]);
+    if constexpr (kStoresLate<T>) {
+      if (index > 0) store(previous, index - V::kLanes);
+      previous = e;
+    } else {
+      store(e, index);
     }
   }
+  if (kStoresLate<T> && count > 0) store(previous, count - V::kLanes);
 }
 
 static ElementwiseKernel find_elementwise(const ElementwiseJob& job) {

@@ -96,8 +96,8 @@ FR_INLINE V hyperbolic_tangent(const V& x) {
   const Reduced<V, 2> r(at_most(at_least(x, -kSaturated), kSaturated));
   const V square = r.rest * r.rest;
   const V small = r.rest * mul_add(polynomial<Polynomials<S>::kTanh>(square), square, V(1));
-  const V above = r.power + 1, below = -(V(1) - r.power);
-  return divide(mul_add(above, small, below), mul_add(below, small, above));
+  const V sum = V(1) + r.power, difference = V(1) - r.power;
+  return divide(mul_add(sum, small, -difference), mul_add(difference, -small, sum));
 }
 
 template <IsBatch V, class S = V::Scalar>

@@ -30,7 +30,9 @@ FR_INLINE void copy_batch(const T* from, T* to, bool streamed) {
       Ops<float>::stream(to + lane, load_unaligned<Floats>(from + lane));
     }
   } else {
-    __builtin_memcpy(to, from, V::kLanes * sizeof(T));
+    FR_UNROLL for (int lane = 0; lane < V::kLanes; lane += kRegisterBytes / sizeof(T)) {
+      store_unaligned(to + lane, load_unaligned<Floats>(from + lane));
+    }
   }
 }
 
