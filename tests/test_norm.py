@@ -106,6 +106,7 @@ def test_options_over_several_steps(device, options):
         ((9, 16, 128, 128), torch.contiguous_format),
         ((9, 64, 91, 91), torch.contiguous_format),
         ((9, 64, 61, 61), torch.channels_last),
+        ((5, 512, 29, 29), torch.channels_last),  # rows of exactly one page
     ],
     ids=str,
 )

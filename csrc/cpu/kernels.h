@@ -8,7 +8,7 @@
 
 namespace fused_residual::cpu {
 
-inline constexpr int kCacheLine = 64;
+inline constexpr int kCacheLine = 64, kPage = 4096;
 
 // Every instruction set's batch divides this.
 inline constexpr int64_t kBlock = 64;

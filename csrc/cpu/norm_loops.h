@@ -35,8 +35,9 @@ void norm_loop(const NormTile& given) {
   S* const kept = static_cast<S*>(tile.kept);
   V coefficients[StepT::kCoefficients];
   // Rows that go together lie far apart, so that each is a plain stream to the prefetcher, and an odd number apart, so
-  // that they fall in different cache sets.
-  const int64_t apart = ceil_div(tile.rows, kRowsTogether) | (tile.rows > kRowsTogether);
+  // that they fall in different cache sets. Streamed stores that are whole pages apart get in each other's way.
+  const bool singly = !StepT::kSums && tile.streamed && tile.row_stride * sizeof(T) % kPage == 0;
+  const int64_t apart = singly ? tile.rows : ceil_div(tile.rows, kRowsTogether) | (tile.rows > kRowsTogether);
   if constexpr (StepT::kSums && kByColumn) {
     for (S* sum : sums) __builtin_memset(sum, 0, tile.width * sizeof(S));
   }

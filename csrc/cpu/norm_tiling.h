@@ -70,8 +70,11 @@ class NormTiling {
   void for_each_tile(const NormTile& whole, Work work) const {
     const int64_t tiles_per_slot = ceil_div(lines_, tile_lines_), tiles = slots_ * tiles_per_slot;
     const int64_t elements = whole_rows_ * lines_ * (by_column_ ? 1 : job_.inner) + tail_;
+    // Threads with different channels start at different samples. Meeting on a fresh huge page, each would clear it.
+    const int64_t start = tiles * first_channel_ / job_.channels;
     parallel_for(tiles, ceil_div(kGrainElements, ceil_div(elements, tiles)), [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
+      for (int64_t turn = begin; turn < end; ++turn) {
+        const int64_t index = (start + turn) % tiles;
         const int64_t slot = index / tiles_per_slot, line = index % tiles_per_slot * tile_lines_;
         NormTile tile = tile_at<S>(whole, slot, line);
         for (const void*& values : tile.coefficients) values = values ? static_cast<const S*>(values) + line : nullptr;
