@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kGrainCells = 32768, kFinishCells = 32;  // finishing a channel takes as long as adding this many
 constexpr int64_t kGrainChannels = 4096;
 constexpr int64_t kBlockElements = 1 << 17;  // enough to make the cost of starting a block small
+constexpr int64_t kShortestBlockRun = 1024;  // of a block in one sample: memory is slow to read in shorter runs
 constexpr int64_t kCachedElements = 1 << 21, kScratchElements = 1 << 19;
 
 // The passes over a range of channels.
@@ -140,12 +141,15 @@ class Passes {
   std::vector<S> spread_;
 };
 
+int64_t channels_per_block(const NormJob& job) { return ceil_div(kBlockElements, job.outer * job.inner); }
+
 // The threads usually share each pass by sample, as the neighbouring layers do, so each finds its part in its own
 // cache. Far past the caches, a thread takes a block of channels through both passes, and memory is read only once.
 bool goes_by_blocks(const NormJob& job, Direction direction) {
   const bool shares_evenly = job.channels % thread_count() == 0 || job.channels >= 8 * thread_count();
   // Threads that took different columns would fight over the lines that each prefetches.
   if (NormTiling::is_by_column(job) || !shares_evenly) return false;
+  if (channels_per_block(job) * job.inner < kShortestBlockRun) return false;
   // Backward gains sooner: it reads two tensors twice, and a block's gradient can be kept.
   return outgrows_caches(direction == Direction::kBackward ? 4 * job.numel() : job.numel() * size_of(job.dtype) / 2);
 }
@@ -156,7 +160,7 @@ void run_passes(const NormJob& job, Direction direction) {
     run_norm_passes(job, direction, Passes<S>(job, first, count));
   };
   if (!goes_by_blocks(job, direction)) return run_range(0, job.channels);
-  const int64_t block = ceil_div(kBlockElements, job.outer * job.inner);
+  const int64_t block = channels_per_block(job);
   parallel_for(job.channels, block, [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += block) run_range(begin, std::min(block, end - begin));
   });
