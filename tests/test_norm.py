@@ -28,6 +28,8 @@ SHAPES = [
     (2, 2, 91, 91),
     (37, 8, 4, 4),
     (2, 3, 4, 5, 6),
+    (3, 4099),
+    (5, 173, 5, 5),
 ]
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 LAYOUTS = [(shape, torch.contiguous_format) for shape in SHAPES] + [(s, FORMATS[len(s)]) for s in SHAPES if len(s) > 3]
@@ -76,8 +78,8 @@ def test_matches_stock(device, name, training, shape, memory_format):
     [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16, torch.float32), (torch.bfloat16,) * 2],
     ids=str,
 )
-def test_errors_are_no_worse_than_stock(device, name, memory_format, dtype, parameter_dtype):
-    shape = (6, 37, 9, 11)
+@pytest.mark.parametrize("shape", [(6, 37, 9, 11), (12, 173, 5, 5)], ids=str)
+def test_errors_are_no_worse_than_stock(device, name, shape, memory_format, dtype, parameter_dtype):
     ours, stock = twins(batch_norm(shape).to(device, parameter_dtype), name)
     exact = copy.deepcopy(stock).double()
     x, residual = (tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, dtype, shape))
@@ -107,6 +109,8 @@ def test_options_over_several_steps(device, options):
         ((9, 64, 91, 91), torch.contiguous_format),
         ((9, 64, 61, 61), torch.channels_last),
         ((5, 512, 29, 29), torch.channels_last),  # rows of exactly one page
+        ((70, 2048, 4, 4), torch.contiguous_format),  # few rows, whose columns are shared out
+        ((70, 3501, 3, 3), torch.contiguous_format),
     ],
     ids=str,
 )
@@ -206,7 +210,9 @@ def test_statistics_at_a_large_mean(device, memory_format, shape, outlier):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("shape", [(16, 24, 28, 28), (16, 22, 81, 81), (16, 64, 96, 96)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(16, 24, 28, 28), (16, 22, 81, 81), (16, 64, 96, 96), (40, 525, 3, 3), (9, 5003, 1, 1)], ids=str
+)
 @pytest.mark.usefixtures("two_threads")
 def test_results_repeat_whatever_the_thread_count(device, memory_format, shape):
     ours, _ = twins(batch_norm(shape).to(device))

@@ -12,6 +12,7 @@ constexpr int64_t kGrainCells = 32768, kFinishCells = 32;  // finishing a channe
 constexpr int64_t kGrainChannels = 4096;
 constexpr int64_t kBlockElements = 1 << 17;  // enough to make the cost of starting a block small
 constexpr int64_t kShortestBlockRun = 1024;  // of a block in one sample: memory is slow to read in shorter runs
+constexpr int64_t kFewRows = 128;
 constexpr int64_t kCachedElements = 1 << 21, kScratchElements = 1 << 19;
 
 // The passes over a range of channels.
@@ -141,28 +142,33 @@ class Passes {
   std::vector<S> spread_;
 };
 
-int64_t channels_per_block(const NormJob& job) { return ceil_div(kBlockElements, job.outer * job.inner); }
+int64_t channels_per_block(const NormJob& job) {
+  return ceil_div(NormTiling::is_by_column(job) ? kShortestBlockRun : ceil_div(kBlockElements, job.outer), job.inner);
+}
 
 // The threads usually share each pass by sample, as the neighbouring layers do, so each finds its part in its own
 // cache. Far past the caches, a thread takes a block of channels through both passes, and memory is read only once.
 bool goes_by_blocks(const NormJob& job, Direction direction) {
+  // Threads with different columns fight over the lines that each prefetches, but a few rows make too few tiles.
+  if (NormTiling::is_by_column(job)) return job.outer <= kFewRows && job.channels * job.inner >= 4 * kShortestBlockRun;
   const bool shares_evenly = job.channels % thread_count() == 0 || job.channels >= 8 * thread_count();
-  // Threads that took different columns would fight over the lines that each prefetches.
-  if (NormTiling::is_by_column(job) || !shares_evenly) return false;
-  if (channels_per_block(job) * job.inner < kShortestBlockRun) return false;
+  if (!shares_evenly || channels_per_block(job) * job.inner < kShortestBlockRun) return false;
   // Backward gains sooner: it reads two tensors twice, and a block's gradient can be kept.
   return outgrows_caches(direction == Direction::kBackward ? 4 * job.numel() : job.numel() * size_of(job.dtype) / 2);
 }
 
 template <class S>
 void run_passes(const NormJob& job, Direction direction) {
-  const auto run_range = [&](int64_t first, int64_t count) {
-    run_norm_passes(job, direction, Passes<S>(job, first, count));
+  const auto run_range = [&](int64_t first, int64_t end) {
+    run_norm_passes(job, direction, Passes<S>(job, first, end - first));
   };
   if (!goes_by_blocks(job, direction)) return run_range(0, job.channels);
-  const int64_t block = channels_per_block(job);
-  parallel_for(job.channels, block, [&](int64_t begin, int64_t end) {
-    for (; begin < end; begin += block) run_range(begin, std::min(block, end - begin));
+  // Blocks are made of groups, whose rows are whole batches. The last group takes the channels that are left over.
+  const int64_t group = NormTiling::is_by_column(job) ? kShortestRow : 1, groups = job.channels / group;
+  const auto channel_at = [&](int64_t index) { return index < groups ? index * group : job.channels; };
+  const int64_t block = ceil_div(channels_per_block(job), group);
+  parallel_for(groups, block, [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += block) run_range(channel_at(begin), channel_at(std::min(begin + block, end)));
   });
 }
 

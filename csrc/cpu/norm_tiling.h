@@ -21,7 +21,7 @@ class NormTiling {
 
   static bool is_by_column(const NormJob& job) { return job.inner < kShortestRow; }
 
-  // By column, the range is all of the channels.
+  // Where a row holds several samples, the range is all of the channels.
   NormTiling(const NormJob& job, int64_t first_channel, int64_t channels)
       : job_(job), first_channel_(first_channel), by_column_(is_by_column(job)) {
     const int64_t sample = job.channels * job.inner;
@@ -30,7 +30,7 @@ class NormTiling {
     whole_rows_ = job.outer / samples_per_row;
     tail_ = job.outer % samples_per_row * sample;
     if (by_column_) {
-      lines_ = tile_lines_ = row_stride_;
+      lines_ = tile_lines_ = channels * job.inner * samples_per_row;
       // More rows make fewer partial sums, and fewer make more tiles and less rounding.
       const int64_t most_rows = std::clamp<int64_t>(8 * kTileElements / row_stride_, 32, 1024);
       // A few equal tiles, a power of two of them, share out evenly among threads.
@@ -56,7 +56,7 @@ class NormTiling {
   bool can_keep_in_result() const { return size_of(job_.dtype) >= 4 && kept_row_stride() == row_stride_ && tail_ == 0; }
 
   // A tile's `kept` has the layout of the tensor without its other channels, and ends with a whole row.
-  int64_t kept_row_stride() const { return by_column_ ? row_stride_ : lines_ * job_.inner; }
+  int64_t kept_row_stride() const { return lines_ * (by_column_ ? 1 : job_.inner); }
   int64_t kept_elements() const { return (whole_rows_ + (tail_ > 0)) * kept_row_stride(); }
 
   // The number of elements in each of a slot's partial sums.
@@ -115,7 +115,7 @@ class NormTiling {
     tile.row_stride = row_stride_;
     // A row of whole batches, among rows that are whole too, is a row of whole cache lines.
     tile.streamed &= !is_tail(slot) && starts_cache_line(tile.out) && tile.width % kShortestRow == 0 &&
-                     (by_column_ || job_.inner % kShortestRow == 0);
+                     (by_column_ ? row_stride_ : job_.inner) % kShortestRow == 0;
     return tile;
   }
 

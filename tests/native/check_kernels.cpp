@@ -204,9 +204,11 @@ void check_norm(const Activation& activation, Dtype dtype, NormShape shape, bool
 void check_norm(const Activation& activation, Dtype dtype) {
   std::vector<NormShape> shapes{{5, 1, 1},  {301, 3, 1},   {70, 40, 1}, {9, 32, 1, 1}, {3, 5, 49},
                                 {11, 3, 4}, {4, 2, 72, 1}, {19, 3, 72}, {17, 8, 9}};
-  if (is<Tanh>(activation))
+  if (is<Tanh>(activation)) {
     shapes.insert(shapes.end(),
                   {{2, 2, 8200}, {9000, 8, 1}, {170, 18, 49}, {37, 64, 1}, {6, 4, 96}, {1, 2, 16448}, {7, 4, 512}});
+    shapes.insert(shapes.end(), {{3, 300, 16}, {12, 4099, 1}, {34, 160, 26}});  // few rows, many columns
+  }
   for (const NormShape& shape : shapes) {
     for (const bool training : {true, false}) {
       current_case = "activation " + std::to_string(activation.index) + ", dtype " + std::to_string(int(dtype)) +
