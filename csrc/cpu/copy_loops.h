@@ -1,7 +1,7 @@
 // Copies between an operand of any strides or dtype and a plain array, compiled once per instruction set.
 #pragma once
 
-#include "batch.h"
+#include "memory.h"
 
 namespace fused_residual::cpu::FR_ISA {
 
@@ -134,7 +134,7 @@ void convert_loop(const Grid from, const Grid to, int64_t rows, int64_t columns)
         To* const target = element_at<To>(to, row, 0);
         const V first = static_cast<Wide<From>>(*source);
         for_each_piece<V::kLanes>(columns, [&](int64_t column) {
-          (from.column_stride == 1 ? V::load(source + column) : first).store(target + column);
+          (from.column_stride == 1 ? load_batch<V>(source + column) : first).store(target + column);
         });
       }
       return;

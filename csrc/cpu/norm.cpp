@@ -147,14 +147,14 @@ int64_t channels_per_block(const NormJob& job) {
 }
 
 // The threads usually share each pass by sample, as the neighbouring layers do, so each finds its part in its own
-// cache. Far past the caches, a thread takes a block of channels through both passes, and memory is read only once.
+// cache. Past the caches, a thread takes a block of channels through both passes, and memory is read only once.
 bool goes_by_blocks(const NormJob& job, Direction direction) {
   // Threads with different columns fight over the lines that each prefetches, but a few rows make too few tiles.
   if (NormTiling::is_by_column(job)) return job.outer <= kFewRows && job.channels * job.inner >= 4 * kShortestBlockRun;
   const bool shares_evenly = job.channels % thread_count() == 0 || job.channels >= 8 * thread_count();
   if (!shares_evenly || channels_per_block(job) * job.inner < kShortestBlockRun) return false;
   // Backward gains sooner: it reads two tensors twice, and a block's gradient can be kept.
-  return outgrows_caches(direction == Direction::kBackward ? 4 * job.numel() : job.numel() * size_of(job.dtype) / 2);
+  return outgrows_caches(job.numel() * size_of(job.dtype) * (direction == Direction::kBackward ? 2 : 1));
 }
 
 template <class S>

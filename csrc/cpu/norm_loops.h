@@ -35,8 +35,9 @@ void norm_loop(const NormTile& given) {
   S* const kept = static_cast<S*>(tile.kept);
   V coefficients[StepT::kCoefficients];
   // Rows that go together lie far apart, so that each is a plain stream to the prefetcher, and an odd number apart, so
-  // that they fall in different cache sets. Streamed stores that are whole pages apart get in each other's way.
-  const bool singly = !StepT::kSums && tile.streamed && tile.row_stride * sizeof(T) % kPage == 0;
+  // that they fall in different cache sets. Streamed rows go singly by column, where they then make one stream, and
+  // when they are whole pages apart, where their stores would get in each other's way.
+  const bool singly = !StepT::kSums && tile.streamed && (kByColumn || tile.row_stride * sizeof(T) % kPage == 0);
   const int64_t apart = singly ? tile.rows : ceil_div(tile.rows, kRowsTogether) | (tile.rows > kRowsTogether);
   if constexpr (StepT::kSums && kByColumn) {
     for (S* sum : sums) __builtin_memset(sum, 0, tile.width * sizeof(S));
@@ -55,7 +56,8 @@ void norm_loop(const NormTile& given) {
       for (int64_t row = first_row; row < tile.rows; row += apart) {
         const int64_t index = plane * tile.plane_stride + row * tile.row_stride + column;
         const int64_t kept_index = plane * tile.plane_stride + row * tile.kept_row_stride + column;
-        auto result = StepT::apply(V::load(x + index), other[kFromKept ? kept_index : index], coefficients, parameter);
+        auto result =
+            StepT::apply(load_batch<V>(x + index), other[kFromKept ? kept_index : index], coefficients, parameter);
         if constexpr (StepT::kSums) {
           if (kept) result.first.store(kept + kept_index);
           if (repeats) result = {select(fresh, result.first, V(0)), select(fresh, result.second, V(0))};
