@@ -74,8 +74,10 @@ void move_rows(const Grid from, const Grid to, int64_t rows, int64_t columns) {
       const Line repeated = Line{} + load_unaligned<Bits>(source);
       for_each_piece<kLanes>(columns, [&](int64_t column) { store_unaligned(target + column, repeated); });
     } else {
-      for_each_piece<kLanes>(
-          columns, [&](int64_t column) { store_unaligned(target + column, load_unaligned<Line>(source + column)); });
+      for_each_piece<kLanes>(columns, [&](int64_t column) {
+        prefetch_past<kLanes>(source + column);
+        store_unaligned(target + column, load_unaligned<Line>(source + column));
+      });
     }
   }
 }

@@ -7,17 +7,17 @@ namespace fused_residual::cpu::FR_ISA {
 
 // Asks for the batch that the loop will reach later. Left to itself, a CPU may not look far enough ahead in several
 // arrays at once. Much further, and they crowd the first-level cache. A prefetch cannot fault.
-template <class V, class T>
+template <int kLanes, class T>
 FR_INLINE void prefetch_past(const T* batch) {
   constexpr uintptr_t kAhead = 24 * kCacheLine;
-  FR_UNROLL for (uintptr_t byte = 0; byte < V::kLanes * sizeof(T); byte += kCacheLine) {
+  FR_UNROLL for (uintptr_t byte = 0; byte < kLanes * sizeof(T); byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(batch) + kAhead + byte));
   }
 }
 
 template <class V, class T>
 FR_INLINE V load_batch(const T* from) {
-  prefetch_past<V>(from);
+  prefetch_past<V::kLanes>(from);
   return V::load(from);
 }
 
@@ -46,7 +46,7 @@ FR_INLINE void copy_batch(const T* from, T* to, bool streamed) {
       Ops<float>::stream(to + lane, load_unaligned<Floats>(from + lane));
     }
   } else {
-    prefetch_past<V>(to);
+    prefetch_past<V::kLanes>(to);
     FR_UNROLL for (int lane = 0; lane < V::kLanes; lane += kRegisterBytes / sizeof(T)) {
       store_unaligned(to + lane, load_unaligned<Floats>(from + lane));
     }
@@ -56,7 +56,7 @@ FR_INLINE void copy_batch(const T* from, T* to, bool streamed) {
 template <class V, class T>
 FR_INLINE void store_batch(const V& value, T* to, bool streamed) {
   if (!streamed) {
-    prefetch_past<V>(to);
+    prefetch_past<V::kLanes>(to);
     return value.store(to);
   }
   T narrowed[V::kLanes];
