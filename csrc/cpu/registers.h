@@ -43,6 +43,25 @@ FR_INLINE Words round_to_bfloat16(Floats value) {
   return (bits + 0x7fff + ((bits >> 16) & 1)) | (Words)(value != value);
 }
 
+// float16 to and from the lower half of each word. c10::Half converts one number at a time, with branches.
+inline constexpr int kHalfShift = 23 - 10, kHalfRebias = (127 - 15) << 23;
+
+FR_INLINE Floats widen_float16(Words bits) {
+  const auto size = (Flags<float>)(bits & 0x7fff);
+  const Flags<float> normal = (size << kHalfShift) + kHalfRebias + ((size >= 0x7c00) & kHalfRebias);
+  const auto denormal = (Flags<float>)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  return (Floats)((Words)(size < 0x400 ? denormal : normal) | (bits >> 15 << 31));
+}
+
+FR_INLINE Words round_to_float16(Floats value) {
+  const auto unbounded = (Floats)((Words)value & 0x7fffffff);
+  const Floats size = unbounded < 0x1p16f ? unbounded : 0x1p16f;  // which becomes infinity
+  const Words bits = (Words)size;
+  const Words normal = (bits - kHalfRebias + 0xfff + ((bits >> kHalfShift) & 1)) >> kHalfShift;
+  const Words denormal = (Words)(size + 0.5f) & 0x7ff;  // the last place of 0.5 is worth the smallest float16
+  return (size < 0x1p-14f ? denormal : normal) | ((Words)(value != value) & 0x200) | ((Words)value >> 31 << 15);
+}
+
 template <class S>
 struct PortableOps {
   using R = Register<S>;
@@ -87,9 +106,7 @@ struct PortableOps {
     return (R)(__builtin_convertvector(load_unaligned<Like<uint16_t, S>>(from), Words) << 16);
   }
   static FR_INLINE R load(const c10::Half* from) {
-    R value = {};
-    FR_UNROLL for (int i = 0; i < kWidth<S>; ++i) value[i] = from[i];
-    return value;
+    return widen_float16(__builtin_convertvector(load_unaligned<Like<uint16_t, S>>(from), Words));
   }
 
   static FR_INLINE void store(S* to, R value) { store_unaligned(to, value); }
@@ -100,7 +117,7 @@ struct PortableOps {
     store_unaligned(to, __builtin_convertvector(round_to_bfloat16(value) >> 16, Like<uint16_t, S>));
   }
   static FR_INLINE void store(c10::Half* to, R value) {
-    FR_UNROLL for (int i = 0; i < kWidth<S>; ++i) to[i] = value[i];
+    store_unaligned(to, __builtin_convertvector(round_to_float16(value), Like<uint16_t, S>));
   }
 
   // Stores past the caches, where the instruction set can.
