@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# Where Triton is installed, torch 2.11's pool of compile workers can hang for five minutes at exit.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

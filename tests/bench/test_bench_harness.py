@@ -9,12 +9,10 @@ from fused_residual.bench.operations import activation_case, norm_case
 from fused_residual.bench.results import ADD_FLOOR, COPY_FLOOR
 
 N = 4096
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_each_device = pytest.mark.parametrize("device_name", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
-def measure(case, device_name="cpu", compile=False):
-    settings = harness.Settings(torch.device(device_name), passes=2, seconds_per_pass=0, compile=compile)
+def measure(case, device="cpu", compile=False):
+    settings = harness.Settings(torch.device(device), passes=2, seconds_per_pass=0, compile=compile)
     return {variant.name: variant for variant in harness.measure(case, settings).variants}
 
 
@@ -23,9 +21,8 @@ def against_eager(function, **options):
     return activation_case("test", "tanh", Operand((N,)), [ways.eager("tanh"), candidate])
 
 
-@on_each_device
-def test_memory_is_what_each_variant_keeps_and_allocates(device_name):
-    measured = measure(activation_case("test", "tanh", Operand((N,)), ways.every_variant("tanh")), device_name)
+def test_memory_is_what_each_variant_keeps_and_allocates(device):
+    measured = measure(activation_case("test", "tanh", Operand((N,)), ways.every_variant("tanh")), device)
     eager = measured["eager"]
     assert (eager.kept_bytes, eager.peak_bytes, eager.allocations) == (4 * N, 12 * N, 3)
     assert measured["fused recompute"].kept_bytes == 4 * N  # a reference to x is not free
@@ -35,13 +32,12 @@ def test_memory_is_what_each_variant_keeps_and_allocates(device_name):
     assert measured["allow_mutation"].kept_bytes == 4 * N
 
 
-@on_each_device
-def test_naive_inplace_raises_with_gradients_and_is_timed_without(device_name):
+def test_naive_inplace_raises_with_gradients_and_is_timed_without(device):
     variants = [ways.eager("tanh"), ways.naive_inplace("tanh")]
     for phase in ("forward", "train"):
-        naive = measure(activation_case("test", "tanh", Operand((N,)), variants, phase), device_name)["naive inplace"]
+        naive = measure(activation_case("test", "tanh", Operand((N,)), variants, phase), device)["naive inplace"]
         assert (naive.raises, naive.passes) == (ways.OVERWRITE_REFUSAL, [])
-    measured = measure(activation_case("test", "tanh", Operand((N,)), variants, "inference"), device_name)
+    measured = measure(activation_case("test", "tanh", Operand((N,)), variants, "inference"), device)
     assert measured["naive inplace"].allocations == 0
     assert [len(measured[name].passes) for name in ("naive inplace", ADD_FLOOR, COPY_FLOOR)] == [2, 2, 2]
 
