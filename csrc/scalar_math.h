@@ -67,9 +67,11 @@ FR_INLINE IfScalar<S> expm1_nonpositive(S x) {
   return ::expm1(x);
 }
 
+// The slopes take 1 minus this, which would magnify the short division's error in a quotient near 1.
 template <class S>
 FR_INLINE IfScalar<S> logistic(S x) {
-  return divide(S(1), 1 + ::exp(-x));
+  const S decay = exp_nonpositive(minus_abs(x)), tail = divide(decay, 1 + decay);
+  return x < 0 ? tail : 1 - tail;
 }
 
 }  // namespace fused_residual
