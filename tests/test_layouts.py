@@ -91,6 +91,18 @@ def test_cropped_and_repeated_rows_of_every_short_width(device, dtype):
         assert_layout_changes_no_bit("leaky_relu", make(45, width), cropped, repeated)
 
 
+@every_dtype
+@pytest.mark.parametrize("name", ["tanh", "leaky_relu"])
+def test_slices_whose_rows_hold_whole_vectors(device, name, dtype):
+    make = maker(device, dtype)
+    for width, margin, start in itertools.product([2, 4, 8, 24], [8, 10, 12, 13], [0, 4, 8]):
+        x, residual, grad = make(3, 5, 9, width + margin)[:, :, 2:, start : start + width]
+        assert_layout_changes_no_bit(name, x, residual, grad)
+        assert_layout_changes_no_bit(name, x, residual[:1, :1].expand_as(x), grad[..., :1].expand_as(x))
+        expected = fr.act_residual(x.contiguous(), residual.contiguous(), name)
+        assert torch.equal(fr.act_residual(x, residual.contiguous(), name, inplace=True), expected)
+
+
 def test_channels_last_3d(device):
     x, residual = (maker(device)(2, 3, 4, 5, 6).to(memory_format=torch.channels_last_3d).requires_grad_() for _ in "xr")
     assert_agree(fr.tanh_residual, twin("tanh"), x, residual)
