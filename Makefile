@@ -90,13 +90,15 @@ test-simulated: build
 
 # Offline, with the torch, pytest and pandas that $(PYTHON) already has.
 gpu-check: export PYTHONPATH := $(abspath build/gpu/lib):$(PYTHONPATH)
+# torch 2.11's pool of compile workers can hang for five minutes at exit.
+gpu-check: export TORCHINDUCTOR_COMPILE_THREADS := 1
 gpu-check:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "no GPU"'
 	FUSED_RESIDUAL_CUDA=1 $(call build-aside,$(PYTHON),build/gpu)
-	$(PYTHON) -m pytest -q -m 'cuda and not slow' $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+	$(PYTHON) -m pytest -q -m 'cuda and not slow' $$($(PYTHON) -c 'import xdist; print("-n auto --maxprocesses 13")' 2>/dev/null)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=fused_residual \
 	  $(PYTHON) -m pytest -q -m 'cuda and not slow' $(GPU_TESTS) \
-	  -k '(matches_stock and silu) or every_length or result_is_unchanged or gradients_in_any_layout'
+	  -k '(matches_stock and silu) or every_length or result_is_unchanged or gradients_in_any_layout or whole_vectors'
 	$(PYTHON) -m pytest benchmarks --device cuda --out \
 	  results/$$($(PYTHON) -c 'import torch; print(torch.cuda.get_device_name().lower().replace(" ", "-"))')
 

@@ -28,7 +28,7 @@ SHORT_ON_GPU = (
     "sizes-*-train-2p10",
     "sizes-*-train-2p2[68]",
     "activations-*-2p26",
-    "norm-bn+silu-*-32x64x56x56",
+    "norm-bn+silu-*",
 )
 SHORT_SHOWCASE = "sizes-tanh-fp32-contiguous-train-2p20"
 SHORT_VARIANTS = ("eager", "torch.compile", "fused", "fused inplace")
