@@ -1,12 +1,15 @@
 # Every target does its own set-up, in a virtual environment inside the checkout.
 PYTHON ?= python3
 VENV ?= .venv
-# A machine with a GPU gets the newest torch; any other the one that CI tests.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+TORCH ?= torch==2.16.0
 OLDEST_TORCH := torch==2.11.0
-NEWEST_TORCH := torch==2.16.0
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.15
+# CUDA kernels would double the build's time on a machine that cannot run them.
+FUSED_RESIDUAL_CUDA ?= $(if $(shell command -v nvidia-smi),,0)
 
 BIN := $(abspath $(VENV))/bin
+BUILD_ENV = PATH="$(BIN):$$PATH" FUSED_RESIDUAL_CUDA=$(FUSED_RESIDUAL_CUDA)
 CXX_FILES = $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 GPU_TESTS := tests/test_layouts.py tests/test_norm.py tests/test_compact.py
 OPERATION_TESTS := $(addprefix tests/test_,$(addsuffix .py,accuracy aliasing compact derivatives in_place layouts \
@@ -39,26 +42,21 @@ $(VENV)/.ready: requirements-dev.txt
 
 # ninja recompiles only what changed.
 build: $(VENV)/.ready
-	PATH="$(BIN):$$PATH" $(BIN)/python setup.py --quiet build_ext --inplace
+	$(BUILD_ENV) $(BIN)/python setup.py --quiet build_ext --inplace
 	$(BIN)/pip show --quiet fused-residual 2>/dev/null || \
-	  PATH="$(BIN):$$PATH" $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	  $(BUILD_ENV) $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 
 # Builds a package of its own in folder $(2) with Python $(1), so that the checkout's extension stays as it is.
 build-aside = $(1) setup.py --quiet build --build-base $(2) --build-lib $(2)/lib
 
 # Needs nvcc, and no GPU.
-cuda-check: CUDA_VENV ?= .venv-cuda
-cuda-check: CUDA_TORCH ?= torch==2.14.1
-cuda-check:
-	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile '$(CUDA_TORCH)' 'setuptools>=77' ninja numpy
-	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" FUSED_RESIDUAL_CUDA=1 TORCH_CUDA_ARCH_LIST=9.0 \
-	  $(call build-aside,python,build/cuda)
-	PYTHONPATH=build/cuda/lib $(CUDA_VENV)/bin/python scripts/check_machine_code.py
+cuda-check: $(VENV)/.ready
+	$(BUILD_ENV) FUSED_RESIDUAL_CUDA=1 TORCH_CUDA_ARCH_LIST=9.0 $(call build-aside,python,build/cuda)
+	PYTHONPATH=build/cuda/lib $(BIN)/python scripts/check_machine_code.py
 
 test-versions:
-	$(MAKE) test-version VENV=.venv-oldest TORCH=$(OLDEST_TORCH)
-	$(MAKE) test-version VENV=.venv-newest TORCH=$(NEWEST_TORCH)
+	$(MAKE) test-version VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) TORCH=$(OLDEST_TORCH)
+	$(MAKE) test-version VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
 
 .PHONY: test-version
 test-version: FOLDER = build/$(notdir $(VENV))
@@ -69,7 +67,7 @@ test-version: $(VENV)/.ready
 # Python is not instrumented, so the sanitizer's runtime is preloaded, with the C++ library whose exceptions it hooks.
 test-sanitized: SANITIZE := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 test-sanitized: $(VENV)/.ready
-	PATH="$(BIN):$$PATH" FUSED_RESIDUAL_CUDA=0 FUSED_RESIDUAL_FLAGS='-O1 $(SANITIZE)' \
+	$(BUILD_ENV) FUSED_RESIDUAL_CUDA=0 FUSED_RESIDUAL_FLAGS='-O1 $(SANITIZE)' \
 	  $(call build-aside,python,build/sanitized)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath build/sanitized/lib) $(BIN)/python -m pytest --capture=sys \
@@ -82,7 +80,7 @@ test-simulated: build
 	mkdir -p $(dir $(GRID))
 	$(CXX) -std=c++20 -O1 -ffp-contract=off -fPIC -c tests/native/simulated_grid.cpp -o $(GRID) \
 	  -I"$$($(BIN)/python -c 'import torch; print(torch.__path__[0])')/include"
-	PATH="$(BIN):$$PATH" LDFLAGS='$(GRID) -Wl,--allow-multiple-definition' \
+	$(BUILD_ENV) LDFLAGS='$(GRID) -Wl,--allow-multiple-definition' \
 	  $(call build-aside,python,build/simulated) --build-temp build/temp.inplace --force
 	$(SIMULATED) -m fused_residual info | grep simulated_grid
 	$(SIMULATED) -m pytest -m 'not slow and not cuda' $(OPERATION_TESTS) \

@@ -193,7 +193,8 @@ def test_memory_stays_bounded(deep, steps):
             net(x).relu_().square().sum().backward()
             opt.step()
         gc.collect()
-        sys._clear_type_cache()  # it holds up to 4,096 attribute names, and fills slowly
+        # The type cache holds up to 4,096 attribute names, and fills slowly.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         return sys.getallocatedblocks()
 
     with explain(deep=deep):

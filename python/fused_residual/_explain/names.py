@@ -118,4 +118,4 @@ def _members(module: Module, path: str) -> Iterator[Named]:
 
 
 def _covers(tensor: torch.Tensor, offset: int) -> bool:
-    return tensor.is_sparse or tensor.storage_offset() <= offset < tensor.storage_offset() + tensor.numel()
+    return tensor.is_sparse or 0 <= offset - int(tensor.storage_offset()) < tensor.numel()
