@@ -1,5 +1,6 @@
 """The patcher's runs on its example inputs leave no trace."""
 
+import builtins
 import collections
 import contextlib
 import copy
@@ -73,6 +74,18 @@ def test_frozen_and_circular_attributes_stay_whole(device):
     settings = immutable_dict(widths=immutable_list([4, 4]))
     model = patch(Running(lambda self, x: x, settings=settings, circular=circular).to(device), rows(device))
     assert model.settings == {"widths": [4, 4]} and model.circular[0] is circular
+
+
+@pytest.mark.skipif(not hasattr(builtins, "frozendict"), reason="frozendict is new in Python 3.15")
+def test_what_a_frozendict_holds_is_put_back(device):
+    def step(self, x):
+        self.state["calls"].add_(1)
+        self.state["seen"].append(x)
+        return x
+
+    state = builtins.frozendict(calls=torch.zeros((), device=device), seen=[])
+    patch(Running(step, state=state).to(device), rows(device))
+    assert (state["calls"].item(), state["seen"]) == (0, [])
 
 
 def test_a_read_only_table_is_not_written(tmp_path):

@@ -1,5 +1,6 @@
 """Puts back whatever running a model changes: its attributes, its tensors and the random state."""
 
+import builtins
 import contextlib
 import itertools
 import operator
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 _MUTABLE = (dict, list, set, deque)
+_DICTS = (dict, getattr(builtins, "frozendict", dict))  # from Python 3.15
 _PLAIN = {str, int, float}  # a vocabulary has millions
 
 
@@ -58,14 +60,14 @@ def _within(roots: Iterable[object]) -> list[Any]:
         value = pending.pop()
         if id(value) not in found:
             found[id(value)] = value
-            if isinstance(value, (*_MUTABLE, tuple)):
+            if isinstance(value, (*_MUTABLE, *_DICTS, tuple)):
                 pending += [part for part in _contents(value) if type(part) not in _PLAIN]
     return list(found.values())
 
 
 def _contents(container: Any) -> list[object]:
     """A dict's keys and values take turns."""
-    return list(itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+    return list(itertools.chain.from_iterable(container.items()) if isinstance(container, _DICTS) else container)
 
 
 def _restore_container(container: Any, contents: list[object]) -> None:
