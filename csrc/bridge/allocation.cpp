@@ -10,10 +10,6 @@
 #include <algorithm>
 #include <numeric>
 
-#ifdef FR_WITH_CUDA
-#include <ATen/cuda/EmptyTensor.h>
-#endif
-
 namespace fused_residual {
 namespace {
 
@@ -45,17 +41,6 @@ at::DimVector iterator_strides(at::TensorList operands) {
   return at::DimVector(config.build().output().strides());
 }
 
-at::Tensor empty_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options) {
-  // The dispatcher costs as much as a small kernel, and only a dispatch mode would notice its absence.
-  if (!c10::impl::dispatch_mode_enabled()) {
-    if (options.device().is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, options);
-#ifdef FR_WITH_CUDA
-    if (options.device().is_cuda()) return at::detail::empty_strided_cuda(sizes, strides, options);
-#endif
-  }
-  return at::empty_strided(sizes, strides, options);
-}
-
 at::Tensor without_values(at::IntArrayRef sizes, at::IntArrayRef strides) {
   return at::detail::empty_strided_meta(sizes, strides, at::kFloat);
 }
@@ -80,7 +65,10 @@ at::DimVector sum_strides(const at::Tensor& a, const at::Tensor& b, at::ScalarTy
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, const at::TensorOptions& options) {
-  at::Tensor tensor = empty_tensor(sizes, strides, options);
+  // The dispatcher costs as much as a small kernel, and only a dispatch mode would notice its absence.
+  at::Tensor tensor = options.device().is_cpu() && !c10::impl::dispatch_mode_enabled()
+                          ? at::Tensor(at::detail::empty_strided_cpu(sizes, strides, options))
+                          : at::empty_strided(sizes, strides, options);
   advise_huge_pages(tensor);
   return tensor;
 }

@@ -8,18 +8,11 @@
 
 namespace fused_residual::cuda {
 
-inline constexpr int kSummedBatch = 2, kMappedBatch = 2;
-
-// A pack has kChannels channels: one for each lane, or one for all.
-template <class StepT, class T, int kLanes, int kChannels>
+template <class StepT, class T, int kLanes>
 struct NormThread {
   using S = Wide<T>;
   using Lanes = Pack<T, kLanes>;
-  using Coefficients = S[kChannels][StepT::kCoefficients];
   static constexpr bool kMoments = std::is_same_v<StepT, ShiftedMoments>;
-  // These packs wait for memory together. It takes more of them where each brings fewer bytes.
-  static constexpr int kBatch =
-      (StepT::kSums ? kSummedBatch : kMappedBatch) * (kMoments ? 2 : 1) * (kLanes == 1 ? 2 : 1);
 
   NormJob job;
   NormGrid grid;
@@ -32,82 +25,79 @@ struct NormThread {
     const int64_t far = grid.by_neighbours.into(thread), near = thread - far * grid.neighbours();
     const int64_t group = grid.by_column ? near : far, slot = grid.by_column ? far : near;
     const int64_t column = group * (grid.by_column ? kLanes : job.inner);
-    const int64_t packs = grid.fewest_packs + (slot < grid.threads_with_more);
-    NormGrid::Place place = grid.first_place(column, slot);
 
-    Coefficients coefficients;
-    read_coefficients(column, place.index, coefficients);
-    Pair<S> sums[kChannels] = {};
-    FR_NO_UNROLL for (int64_t done = 0; done < packs; done += kBatch) {
-      const int count = packs - done < kBatch ? static_cast<int>(packs - done) : kBatch;
-      Lanes x[kBatch], other[kBatch];
-      int64_t indices[kBatch];
-      FR_UNROLL for (int k = 0; k < kBatch; ++k) {
-        indices[k] = place.index;
-        x[k] = Lanes::load(k < count ? job.x : nullptr, place.index);
-        other[k] = Lanes::load(k < count ? job.other : nullptr, place.index);
-        place = grid.next_place(place);
+    // `position` counts within a run of adjacent packs.
+    const int64_t sample = job.channels * job.inner, first_sample = grid.by_run.into(slot);
+    int64_t position = slot - first_sample * grid.run;
+    int64_t index = first_sample * sample + column + position * kLanes;
+
+    S coefficients[kLanes][StepT::kCoefficients];
+    if constexpr (kMoments) {
+      const Lanes first = Lanes::load(job.x, index);
+      FR_UNROLL for (int i = 0; i < kLanes; ++i) coefficients[i][kMean] =
+          select(grid.by_column, S(first.lane[i]), S(first.lane[0]));
+    } else {
+      FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const int64_t channel = grid.by_inner.into(column + i);
+        FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) coefficients[i][k] = job.coefficient<S>(k, channel);
       }
-      FR_UNROLL for (int k = 0; k < kBatch; ++k) {
-        if (k == count) break;
-        apply(x[k], other[k], indices[k], coefficients, sums);
-        if constexpr (kMoments) {
-          const int64_t before = done + k;
-          if ((before & (before + 1)) == 0) recentre(elements_in(before + 1), sums, coefficients);
+    }
+
+    const S parameter = job.activation.parameter;
+    const int64_t packs = grid.fewest_packs + (slot < grid.threads_with_more);
+    Pair<S> sums[kLanes] = {};
+    Lanes next_x = Lanes::load(job.x, index), next_other = Lanes::load(job.other, index);
+    FR_NO_UNROLL for (int64_t done = 1; done <= packs; ++done) {
+      const Lanes x = next_x, other = next_other;
+      const int64_t here = index;
+      index += grid.index_step;
+      position += grid.position_step;
+      if (position >= grid.run) {
+        position -= grid.run;
+        index += sample - grid.run * kLanes;
+      }
+      // The next loads are under way while this pack is computed.
+      if (done < packs) {
+        next_x = Lanes::load(job.x, index);
+        next_other = Lanes::load(job.other, index);
+      }
+      Lanes out;
+      FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const auto result = StepT::apply(S(x.lane[i]), S(other.lane[i]), coefficients[i], parameter);
+        if constexpr (StepT::kSums) {
+          sums[i] = sums[i] + result;
+        } else {
+          out.lane[i] = result;
         }
+      }
+      if constexpr (!StepT::kSums) out.store(job.out, here);
+      if constexpr (kMoments) {
+        if ((done & (done - 1)) == 0) recentre(S(done), sums, coefficients);
       }
     }
 
     if constexpr (StepT::kSums) {
       Partial<S>* partial = partials + (grid.by_column ? column : group) * grid.threads_per_group + slot;
-      FR_UNROLL for (int c = 0; c < kChannels; ++c) {
-        partial[c * grid.threads_per_group] = {elements_in(packs), kMoments ? coefficients[c][kMean] : S(0),
-                                               sums[c].first, sums[c].second};
+      if (!grid.by_column) {
+        FR_UNROLL for (int i = 1; i < kLanes; ++i) sums[0] = sums[0] + sums[i];
       }
-    }
-  }
-
- private:
-  // Of one channel.
-  static FR_INLINE S elements_in(int64_t packs) { return S(packs * (kLanes / kChannels)); }
-
-  FR_INLINE void read_coefficients(int64_t column, int64_t first_index, Coefficients& coefficients) const {
-    if constexpr (kMoments) {
-      const Lanes first = Lanes::load(job.x, first_index);
-      FR_UNROLL for (int c = 0; c < kChannels; ++c) coefficients[c][kMean] = first.lane[c];
-    } else {
-      FR_UNROLL for (int c = 0; c < kChannels; ++c) {
-        const int64_t channel = grid.by_inner.into(column + c);
-        FR_UNROLL for (int k = 0; k < StepT::kCoefficients; ++k) coefficients[c][k] = job.coefficient<S>(k, channel);
+      FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i > 0 && !grid.by_column) break;
+        partial[i * grid.threads_per_group] = {S(grid.by_column ? packs : packs * kLanes),
+                                               kMoments ? coefficients[i][kMean] : S(0), sums[i].first, sums[i].second};
       }
-    }
-  }
-
-  FR_INLINE void apply(const Lanes& x, const Lanes& other, int64_t index, const Coefficients& coefficients,
-                       Pair<S>* sums) const {
-    const auto result = [&](int i) {
-      return StepT::apply(S(x.lane[i]), S(other.lane[i]), coefficients[i % kChannels], S(job.activation.parameter));
-    };
-    if constexpr (StepT::kSums) {
-      FR_UNROLL for (int c = 0; c < kChannels; ++c) {
-        Pair<S> over_pack = result(c);
-        FR_UNROLL for (int i = kChannels; i < kLanes; ++i) over_pack = over_pack + result(i);
-        sums[c] = sums[c] + over_pack;
-      }
-    } else {
-      Lanes out;
-      FR_UNROLL for (int i = 0; i < kLanes; ++i) out.lane[i] = result(i);
-      out.store(job.out, index);
     }
   }
 
   // The first shift is one element, which may be an outlier. Each time the sums have doubled in length, it moves to
-  // their mean.
-  static FR_INLINE void recentre(S count, Pair<S>* sums, Coefficients& coefficients) {
-    FR_UNROLL for (int c = 0; c < kChannels; ++c) {
-      S& shift = coefficients[c][kMean];
-      const S mean = shift + divide(sums[c].first, count);
-      sums[c] = Partial<S>{count, shift, sums[c].first, sums[c].second}.about(mean);
+  // their mean. The lanes of a plane share theirs.
+  FR_INLINE void recentre(S count, Pair<S>* sums, S (*coefficients)[StepT::kCoefficients]) const {
+    S over_lanes = 0;
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) over_lanes += sums[i].first;
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) {
+      S& shift = coefficients[i][kMean];
+      const S mean = shift + divide(select(grid.by_column, sums[i].first, over_lanes / kLanes), count);
+      sums[i] = Partial<S>{count, shift, sums[i].first, sums[i].second}.about(mean);
       shift = mean;
     }
   }
@@ -168,13 +158,10 @@ struct NormPasses {
 
   void launch(NormStep which, const NormGrid& grid, Partial<S>* partials) {
     visit_norm_step(which, job.activation, [&](auto step) {
-      constexpr int kLanes = kPackLanes<T>;
       if (grid.lanes == 1) {
-        launcher.threads(NormThread<decltype(step), T, 1, 1>{job, grid, partials});
-      } else if (grid.by_column) {
-        launcher.threads(NormThread<decltype(step), T, kLanes, kLanes>{job, grid, partials});
+        launcher.threads(NormThread<decltype(step), T, 1>{job, grid, partials});
       } else {
-        launcher.threads(NormThread<decltype(step), T, kLanes, 1>{job, grid, partials});
+        launcher.threads(NormThread<decltype(step), T, kPackLanes<T>>{job, grid, partials});
       }
     });
   }

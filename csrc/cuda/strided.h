@@ -38,9 +38,7 @@ class StridedArray {
       jumps_[dim] = operand.strides[dim] - (dim > 0 ? operand.strides[dim - 1] * job.sizes[dim - 1] : 0);
       if (jumps_[dim] != 0) dims_ = dim + 1;
     }
-    evenly_spaced_ = dims_ == 1 || job.sizes[0] % kLanes == 0;
-    packed_ = evenly_spaced_ && jumps_[0] == 1 && is_pack_aligned(data_);
-    for (int dim = 1; dim < dims_; ++dim) packed_ = packed_ && jumps_[dim] % kLanes == 0;
+    packed_ = dims_ == 1 && jumps_[0] == 1 && is_pack_aligned(data_);
   }
 
   FR_INLINE Bits load(Span span, const Divisor* sizes) const {
@@ -48,10 +46,9 @@ class StridedArray {
     if (!data_) return bits;
     const auto keep = [&](const auto& pack) { copy_words<sizeof pack>(&bits, &pack); };
     if (packed_ && span.count == kLanes) {
-      const int64_t offset = offsets_of<1>(span.first, sizes)(0);
-      visit_dtype_within<S>(dtype_, [&](auto t) { keep(Pack<decltype(t), kLanes>::load(data_, offset)); });
+      visit_dtype_within<S>(dtype_, [&](auto t) { keep(Pack<decltype(t), kLanes>::load(data_, span.first)); });
     } else {
-      const Offsets<kLanes> offsets = locate(span.first, sizes);
+      const Offsets offsets = locate(span.first, sizes);
       visit_dtype_within<S>(dtype_,
                             [&](auto t) { keep(Pack<decltype(t), kLanes>::gather(data_, span.count, offsets)); });
     }
@@ -72,34 +69,31 @@ class StridedArray {
   FR_INLINE void store(const Pack<S, kLanes>& values, Span span, const Divisor* sizes) const {
     if (!data_) return;
     if (packed_ && span.count == kLanes) {
-      const int64_t offset = offsets_of<1>(span.first, sizes)(0);
-      visit_dtype_within<S>(dtype_, [&](auto t) { values.template as<decltype(t)>().store(data_, offset); });
+      visit_dtype_within<S>(dtype_, [&](auto t) { values.template as<decltype(t)>().store(data_, span.first); });
     } else {
-      const Offsets<kLanes> offsets = locate(span.first, sizes);
+      const Offsets offsets = locate(span.first, sizes);
       visit_dtype_within<S>(dtype_,
                             [&](auto t) { values.template as<decltype(t)>().scatter(data_, span.count, offsets); });
     }
   }
 
  private:
-  template <int kCount>
   struct Offsets {
-    uint64_t lane[kCount];  // unsigned, because the terms may wrap around before they cancel
+    uint64_t lane[kLanes];  // unsigned, because the terms may wrap around before they cancel
 
     FR_INLINE int64_t operator()(int i) const { return lane[i]; }
   };
 
   // Every step along a dimension adds its jump, so the steps taken so far give the offset, with no remainders.
-  template <int kCount>
-  FR_INLINE Offsets<kCount> offsets_of(int64_t first, const Divisor* sizes) const {
-    Offsets<kCount> offsets;
-    uint64_t steps[kCount];
-    FR_UNROLL for (int i = 0; i < kCount; ++i) {
+  FR_INLINE Offsets locate(int64_t first, const Divisor* sizes) const {
+    Offsets offsets;
+    uint64_t steps[kLanes];
+    FR_UNROLL for (int i = 0; i < kLanes; ++i) {
       steps[i] = first + i;
       offsets.lane[i] = steps[i] * jumps_[0];
     }
     FR_NO_UNROLL for (int dim = 1; dim < dims_; ++dim) {
-      FR_UNROLL for (int i = 0; i < kCount; ++i) {
+      FR_UNROLL for (int i = 0; i < kLanes; ++i) {
         steps[i] = sizes[dim - 1].into(steps[i]);
         offsets.lane[i] += steps[i] * jumps_[dim];
       }
@@ -107,16 +101,8 @@ class StridedArray {
     return offsets;
   }
 
-  FR_INLINE Offsets<kLanes> locate(int64_t first, const Divisor* sizes) const {
-    if (!evenly_spaced_) return offsets_of<kLanes>(first, sizes);
-    Offsets<kLanes> offsets{{offsets_of<1>(first, sizes).lane[0]}};
-    FR_UNROLL for (int i = 1; i < kLanes; ++i) offsets.lane[i] = offsets.lane[i - 1] + jumps_[0];
-    return offsets;
-  }
-
   void* data_;
   Dtype dtype_;
-  bool evenly_spaced_;  // no span crosses the end of a row
   bool packed_;
   int dims_ = 1;             // past these the operand runs on, as if they were one
   int64_t jumps_[kMaxDims];  // a dimension's stride, less what the dimension inside it has covered
