@@ -18,11 +18,17 @@ struct Applied : TwoSlopes {
   }
 };
 
+// At four registers a batch, AVX2 spills the sums, and two slopes are too little work to hide that.
+template <class StepT>
+inline constexpr bool kHalvesBatch = false;
+template <class Act>
+inline constexpr bool kHalvesBatch<NormGradientSums<Act>> = Act::kTwoSlopes && kRegisterBytes == 32;
+
 // A row's last batch moves back to end with the row. Lanes that it repeats count once.
 template <class StepT, class T, bool kByColumn, bool kFromKept>
 void norm_loop(const NormTile& given) {
   using S = Wide<T>;
-  using V = RowBatch<S>;
+  using V = std::conditional_t<kHalvesBatch<StepT>, Batch<S, 2>, RowBatch<S>>;
   const NormTile tile = given;
   const V parameter = static_cast<S>(tile.parameter);
   Source<V, std::conditional_t<kFromKept, S, T>> other;
