@@ -151,6 +151,14 @@ def test_the_norm_block(backend, operands):
     assert_same_training(whole(ours, backend), ours, stock, *as_leaves(operands(*large())))
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_the_norm_block_with_ambiguous_channels_last_follows_eager(backend):
+    ours = norm_twins()[0]
+    eager = copy.deepcopy(ours)
+    arguments = as_leaves(tensor.view(SHAPE[0], -1, SHAPE[1]).mT.unsqueeze(-1) for tensor in large())
+    assert_same_training(whole(ours, backend), ours, eager, *arguments)
+
+
 def test_the_norm_block_with_16_bit_input_is_the_eager_kernel():
     ours = norm_twins("tanh", torch.float32)[0]
     eager = copy.deepcopy(ours)

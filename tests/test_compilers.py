@@ -87,6 +87,17 @@ def test_compiled_autograd(device, operation):
         assert_close(gradients(compiling, *arguments), gradients(torch.enable_grad(), *arguments))
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_compiled_autograd_on_images(device, memory_format):
+    block = fr.FusedNormActResidual(torch.nn.BatchNorm2d(3), "silu").to(device, torch.float64)
+    for shape in [(4, 3, 5, 2), (6, 3, 7, 4), (1, 3, 2, 9)]:
+        x = inputs(device, shape=shape)[0].detach().contiguous(memory_format=memory_format).requires_grad_()
+        loss = block(x).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            loss.backward()
+        assert_close(x.grad, torch.autograd.grad(block(x).square().sum(), x)[0])
+
+
 def calls(graph):
     return [str(node.target) for node in graph.nodes if node.op == "call_function"]
 

@@ -14,6 +14,8 @@ from operations import (
     value_and_gradients,
 )
 from torch import nn
+from torch.autograd.functional import jacobian
+from torch.func import vjp
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -188,6 +190,57 @@ def test_frozen_parts(device, training, frozen):
 def test_awkward_operands(device, operands):
     shape = (4, 3, 6, 6)
     assert_same_behaviour(*twins(batch_norm(shape).to(device, torch.float64)), *operands(*inputs(device, shape=shape)))
+
+
+def ambiguous_channels_last(tensor):
+    """Channels-last in memory, with strides in its dimensions of size 1 from which ATen guesses the other format."""
+    strides = tensor.contiguous(memory_format=FORMATS[tensor.dim()]).stride()
+    strides = [1 if size == 1 else stride for size, stride in zip(tensor.shape, strides, strict=True)]
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+with_a_dimension_of_one = pytest.mark.parametrize("shape", [(4, 3, 5, 1), (1, 3, 4, 5), (2, 3, 1, 4, 5)], ids=str)
+
+
+@with_a_dimension_of_one
+def test_ambiguous_channels_last_is_neither_copied_nor_changed(device, shape):
+    ours, stock = twins(batch_norm(shape).to(device, torch.float64))
+    x, residual = inputs(device, shape=shape)
+    assert_agree(lambda *pair: ours(*map(ambiguous_channels_last, pair)), stock.forward, x, residual)
+    x, residual = map(ambiguous_channels_last, (x, residual))
+    assert ours(x, residual).is_contiguous(memory_format=FORMATS[len(shape)])
+    assert kept_bytes(ours, x, residual) < 200
+
+
+@in_both_modes
+@with_a_dimension_of_one
+@pytest.mark.parametrize("for_x", [torch.clone, ambiguous_channels_last])
+@pytest.mark.parametrize("for_gradients", [torch.clone, ambiguous_channels_last])
+def test_two_derivatives_with_ambiguous_strides(device, training, shape, for_x, for_gradients):
+    def derivatives(block, x, first_weights, second_weights):
+        (first,) = torch.autograd.grad(block(x, torch.zeros_like(x)), x, first_weights, create_graph=True)
+        return first, torch.autograd.grad(first, [x, *block.parameters()], second_weights)
+
+    ours, stock = twins(batch_norm(shape).to(device, torch.float64).train(training))
+    x, weights = inputs(device, shape=shape)[0], [tensor.detach() for tensor in inputs(device, shape=shape)]
+    assert_close(derivatives(ours, for_x(x), *map(for_gradients, weights)), derivatives(stock, x, *weights))
+
+
+@with_a_dimension_of_one
+@pytest.mark.parametrize("for_x", [torch.clone, ambiguous_channels_last])
+@pytest.mark.parametrize("for_gradient", [torch.clone, ambiguous_channels_last])
+def test_torch_func_with_ambiguous_strides(device, shape, for_x, for_gradient):
+    ours, stock = twins(batch_norm(shape, track_running_stats=False).to(device, torch.float64))
+    (x, residual), gradient = inputs(device, shape=shape), inputs(device, shape=shape)[0]
+    assert_close(vjp(ours, for_x(x), residual)[1](for_gradient(gradient)), vjp(stock, x, residual)[1](gradient))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_vectorized_jacobian_of_images(device, memory_format):
+    shape = (2, 3, 4, 2)
+    pair = tuple(tensor.contiguous(memory_format=memory_format) for tensor in inputs(device, shape=shape))
+    ours, stock = twins(batch_norm(shape).to(device, torch.float64))
+    assert_close(jacobian(ours, pair, vectorize=True), jacobian(stock, pair))
 
 
 def test_without_a_residual(device):

@@ -2,6 +2,7 @@
 #include <ATen/ops/native_batch_norm_backward.h>
 
 #include "../bridge/aten_formulas.h"
+#include "../bridge/folding.h"
 #include "../bridge/norm.h"
 #include "backward.h"
 
@@ -13,7 +14,8 @@ constexpr int kBiasEdge = 2, kResidualEdge = 3;
 // Runs the norm again, in a form that can be differentiated and traced.
 std::array<at::Tensor, 3> with_aten(const Context& context, const at::Tensor& grad, std::array<bool, 3> wanted) {
   const Settings& settings = context.settings;
-  const at::Tensor &x = context.saved[0], &weight = context.saved[1], &coefficients = context.saved[2];
+  const Folding folding(context.saved[0]);
+  const at::Tensor x = folding.fold(context.saved[0]), &weight = context.saved[1], &coefficients = context.saved[2];
   const auto kept = [&](Coefficient row) { return coefficients[row].to(settings.gradient_type); };
   const at::Tensor bias = context.stand_in(kept(kBias), kBiasEdge);
   const at::Tensor running_mean = settings.batch_statistics ? at::Tensor() : kept(kMean);
@@ -21,9 +23,9 @@ std::array<at::Tensor, 3> with_aten(const Context& context, const at::Tensor& gr
   const auto [normed, mean, inverse_deviation] =
       at::native_batch_norm(x, weight, bias, running_mean, running_var, settings.batch_statistics, 0, settings.eps);
   const auto [grad_x, grad_weight, grad_bias] = at::native_batch_norm_backward(
-      aten::input_gradient(settings.activation, grad, normed), x, weight, running_mean, running_var, mean,
+      aten::input_gradient(settings.activation, folding.fold(grad), normed), x, weight, running_mean, running_var, mean,
       inverse_deviation, settings.batch_statistics, settings.eps, wanted);
-  return {grad_x, grad_weight, grad_bias};
+  return {folding.unfold(grad_x), grad_weight, grad_bias};
 }
 
 Tensors gradients(Context& context) {

@@ -6,7 +6,7 @@
 namespace fused_residual {
 namespace {
 
-at::Tensor allocate_like(const at::Tensor& x) { return allocate_in_format(x, x.suggest_memory_format()); }
+at::Tensor allocate_like(const at::Tensor& x) { return allocate_in_format(x, norm_format(x)); }
 
 at::Tensor allocate_rows(const at::Tensor& x, int64_t rows) {
   return allocate({rows, x.size(1)}, {x.size(1), 1}, x.options().dtype(wide_type(x.scalar_type())));
@@ -43,11 +43,17 @@ void run(const NormJob& job, Direction direction, [[maybe_unused]] at::Device de
 }
 
 // Returns `tensor` if it lies in memory as x does, else a copy that does.
-at::Tensor laid_out_as(const at::Tensor& x, const at::Tensor& tensor) {
-  return run_contiguous(tensor, x.suggest_memory_format());
-}
+at::Tensor laid_out_as(const at::Tensor& x, const at::Tensor& tensor) { return run_contiguous(tensor, norm_format(x)); }
 
 }  // namespace
+
+at::MemoryFormat norm_format(const at::Tensor& x) {
+  // With a dimension of size 1, a tensor that lies channels-last may still suggest the contiguous format.
+  for (const at::MemoryFormat format : {at::MemoryFormat::ChannelsLast, at::MemoryFormat::ChannelsLast3d}) {
+    if (!x.is_contiguous() && x.is_contiguous(format)) return format;
+  }
+  return x.suggest_memory_format();
+}
 
 at::ScalarType parameter_type_of(const at::Tensor& x, const BatchNorm& norm) {
   for (const at::Tensor* tensor : {&norm.weight, &norm.bias, &norm.running_mean}) {

@@ -20,7 +20,10 @@ at::ScalarType parameter_type_of(const at::Tensor& x, const BatchNorm& norm);
 // Whether the kernels cover this call. Those that they do not include all that stock refuses.
 bool suits_norm_kernels(const at::Tensor& x, const BatchNorm& norm);
 
-// x is dense in its suggested memory format, and so is the residual. Returns the result and the kept coefficients.
+// The memory format in which the kernels take x and give their results.
+at::MemoryFormat norm_format(const at::Tensor& x);
+
+// x is dense in that format, and so is the residual. Returns the result and the kept coefficients.
 std::pair<at::Tensor, at::Tensor> run_norm_forward(const at::Tensor& x, const at::Tensor& residual,
                                                    const BatchNorm& norm, const Activation& activation);
 

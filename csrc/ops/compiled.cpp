@@ -1,7 +1,7 @@
 // The CPU kernels as pure functions, for torch.compile's graphs. _compiled/ has their shapes and their autograd.
 //
 // The compiler may choose other strides than it traced, so codes end with the order of the dimensions they were taken
-// in.
+// in. Inductor's disk cache holds the strides of these results and outlives an upgrade, so they must not change.
 #include <torch/library.h>
 
 #include "../bridge/elementwise.h"
@@ -64,8 +64,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> norm_forward(
 std::tuple<at::Tensor, at::Tensor, at::Tensor> norm_backward(const at::Tensor& grad, const at::Tensor& x,
                                                              const at::Tensor& coefficients, at::ScalarType type,
                                                              double eps, std::string_view name, double parameter) {
-  return std::tuple_cat(
-      run_norm_backward(grad, x, coefficients, true, eps, parse_activation(name, parameter), type, {true, true, true}));
+  const at::Tensor dense = run_contiguous(x, x.suggest_memory_format());
+  return std::tuple_cat(run_norm_backward(grad, dense, coefficients, true, eps, parse_activation(name, parameter), type,
+                                          {true, true, true}));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <ATen/ops/result_type.h>
 
 #include "../autograd/backward.h"
+#include "../bridge/folding.h"
 #include "ops.h"
 #include "raw.h"
 
@@ -30,6 +31,15 @@ at::Tensor fuse(const at::Tensor& x, const at::Tensor& residual, const BatchNorm
   return out;
 }
 
+at::Tensor stock_batch_norm(const at::Tensor& x, const BatchNorm& norm) {
+  // Only for torch.func: in a traced graph, reshapes would keep the norm from merging with a convolution.
+  const bool transformed = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  const Folding folding = transformed ? Folding(x) : Folding();
+  return folding.unfold(at::batch_norm(folding.fold(x), norm.weight, norm.bias, norm.running_mean, norm.running_var,
+                                       norm.batch_statistics, norm.momentum, norm.eps,
+                                       at::globalContext().userEnabledCuDNN()));
+}
+
 }  // namespace
 
 at::Tensor norm_act_residual(const at::Tensor& x, const at::Tensor& residual, const BatchNorm& norm,
@@ -43,12 +53,9 @@ at::Tensor norm_act_residual(const at::Tensor& x, const at::Tensor& residual, co
     if (residual.defined() && is_ordinary(residual)) check_addable(x, residual);
   }
   if (!eager || !suits_norm_kernels(x, norm)) {
-    const at::Tensor normed =
-        at::batch_norm(x, norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.batch_statistics,
-                       norm.momentum, norm.eps, at::globalContext().userEnabledCuDNN());
-    return act_residual(normed, residual, {activation});
+    return act_residual(stock_batch_norm(x, norm), residual, {activation});
   }
-  const at::MemoryFormat format = x.suggest_memory_format();
+  const at::MemoryFormat format = norm_format(x);
   const at::Tensor dense = differentiable_contiguous(x, format);
   if (!residual.defined()) return fuse(dense, residual, norm, activation);
   const bool alike = is_ordinary(residual) && residual.sizes() == x.sizes() && residual.dtype() == x.dtype() &&
